@@ -83,11 +83,11 @@ def _other_plan(
         for path, route in routes.items()
     )
     if config.url:
-        key = environ.get(config.api_key_env or "")
-        if config.api_key_env and not key:
+        key = environ.get(config.api_key_env or "", "").strip() or None
+        if config.api_key_env and not (key and key.isprintable()):
             raise StartupError(
                 f"[backends.{config.name}] takes its key from {config.api_key_env}, which is "
-                "not set. Set it, or remove api_key_env."
+                "not set to one line of text. Set it, or remove api_key_env."
             )
         return BackendPlan(config.name, config.url, owned, slots=config.slots, api_key=key)
 

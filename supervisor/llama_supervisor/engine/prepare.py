@@ -88,6 +88,11 @@ def _api_keys(settings: Settings) -> list[str]:
     keys = list(dict.fromkeys(filter(None, map(str.strip, keys))))
     if (setting := settings.get("--api-key")) and not keys:
         raise StartupError(f"{setting.origin} holds no API key. Give it one, or remove it.")
+    if not all(map(str.isprintable, keys)):
+        raise StartupError(
+            "An API key holds a line break or another control character, which no header can "
+            "carry. Separate several keys with commas."
+        )
     return keys
 
 

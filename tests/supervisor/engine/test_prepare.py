@@ -77,6 +77,11 @@ def test_an_empty_key_file_does_not_open_the_endpoint(plans, tmp_path):
         plans(f"m --api-key-file {tmp_path / 'keys'}")
 
 
+def test_a_key_that_no_header_can_carry_is_refused(plans):
+    with pytest.raises(StartupError, match="line break"):
+        plans("m", SM_LLAMA_CPP_API_KEY="one\ntwo")
+
+
 def test_further_backends_inherit_no_settings(plans):
     _, further = plans("m", "n", SM_LLAMA_CPP_ALIAS="a", LLAMA_ARG_JINJA="0", LLAMA_API_KEY="k")
     assert not {"a", "--no-jinja"} & set(further.launch.argv)
