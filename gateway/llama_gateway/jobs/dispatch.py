@@ -17,6 +17,7 @@ from llama_gateway.jobs.workers import offload
 from llama_gateway.payloads import blobs, images, lines, multipart, text
 from llama_gateway.payloads.documents import EXAMPLE
 from llama_gateway.proxy.buffers import weight
+from llama_gateway.proxy.headers import media_type_of
 from llama_gateway.proxy.routes import Api, Encoding, Route
 from llama_gateway.proxy.types import Pipeline, Reply
 from llama_gateway.settings import Settings
@@ -60,7 +61,7 @@ async def _choose(job: Job, incoming: Incoming) -> Opening:
         body = await offload(limits.BODY_BYTES, text.inflate, body, coding)
         job.reserve(weight(len(body)))
     content_type = job.headers.get("Content-Type", "")
-    media_type = content_type.partition(";")[0].strip().lower()
+    media_type = media_type_of(job.headers)
 
     # Labels are often wrong, and the engine may read one differently. What looks like JSON is
     # therefore always checked as JSON.

@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from urllib.parse import quote
 
-import aiohttp
 import orjson
 from multidict import CIMultiDict
 
@@ -14,13 +13,12 @@ from llama_gateway.limits import BODY_BYTES
 from llama_gateway.proxy import sse
 from llama_gateway.proxy.admission.ticket import Ticket
 from llama_gateway.proxy.backend import Backend
-from llama_gateway.proxy.dozing import doze
-from llama_gateway.proxy.headers import end_to_end
+from llama_gateway.proxy.clients.types import Body, Response, StalledError, UnreachableError
+from llama_gateway.proxy.headers import end_to_end, media_type_of
 from llama_gateway.proxy.reassembly import STREAMING, Assembly
 from llama_gateway.proxy.relay import json_reply
 from llama_gateway.proxy.routes import EXTENSIBLE
 from llama_gateway.proxy.types import Call, Reply
-from llama_gateway.proxy.upstream import BROKEN, Body
 from llama_gateway.proxy.usage import Tally, Usage, total
 
 KeepAlive = Callable[[Reply, bytes], Awaitable[None]]
@@ -59,7 +57,7 @@ class Attempt:
         self._on_gap = on_gap
         self._keep_alive = keep_alive
         self._run = backend.supervisor.restarts if backend.supervisor else 0
-        self._response: aiohttp.ClientResponse | None = None
+        self._response: Response | None = None
         self._assembly: Assembly | None = None
         self._tally = Tally()
         self._framer = sse.Framer()
@@ -75,7 +73,7 @@ class Attempt:
         ticket.may_linger = False
         headers = end_to_end(response.headers)
         try:
-            if response.content_type != "text/event-stream" or response.status != 200:
+            if media_type_of(headers) != "text/event-stream" or response.status != 200:
                 reply = await self._plain(response, headers)
             elif reassemble:
                 reply = await self._reassembled(headers)
@@ -112,7 +110,7 @@ class Attempt:
             return [call.body]
         return [memoryview(call.body)[: call.body.rindex(b"}")], b"," + orjson.dumps(members)[1:]]
 
-    async def _send(self, body: Body) -> aiohttp.ClientResponse:
+    async def _send(self, body: Body) -> Response:
         call = self._call
         target = quote(call.route.path) + (f"?{call.query}" if call.query else "")
         # Another program's long poll, or a tool that the engine runs, may rightly stay silent.
@@ -123,7 +121,7 @@ class Attempt:
             self._response = await self._backend.upstream.send(
                 call.method, target, call.headers, body
             )
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
+        except UnreachableError as error:
             self._backend.in_flight.discard(self._ticket)
             if error.errno in (errno.ECONNREFUSED, errno.ENOENT):
                 await self._replace_if_deaf()
@@ -132,7 +130,7 @@ class Attempt:
                 "running at its configured address, then send the request again."
             )
             raise RetryableError("unsent", GatewayError(502, "unreachable", message)) from None
-        except BROKEN as error:
+        except OSError as error:
             raise await self._broken(error) from None
         return self._response
 
@@ -140,8 +138,8 @@ class Attempt:
         assert self._response is not None
         self._ticket.on_backend = self._call.route.queued
         try:
-            data = await self._response.content.readany()
-        except BROKEN as error:
+            data = await self._response.read()
+        except OSError as error:
             raise await self._broken(error) from None
         self._ticket.on_backend = False
         return data
@@ -154,7 +152,7 @@ class Attempt:
 
     async def _broken(self, cause: Exception) -> Exception:
         name, supervisor = self._backend.name, self._backend.supervisor
-        if isinstance(cause, aiohttp.SocketTimeoutError):
+        if isinstance(cause, StalledError):
             message = (
                 f"Backend '{name}' has stopped answering. Check that server; if it is only slow, "
                 "raise LLAMA_GATEWAY_STALL_TIMEOUT."
@@ -178,20 +176,21 @@ class Attempt:
         if self._assembly and error.message.startswith(_UNSTREAMABLE):
             raise RetryableError("inexact", error)
 
-    async def _plain(self, response: aiohttp.ClientResponse, headers: CIMultiDict[str]) -> Reply:
+    async def _plain(self, response: Response, headers: CIMultiDict[str]) -> Reply:
         """Text is held until it is whole, so that a crash can be hidden. Media streams through."""
-        hold = self._backend.engine is not None or response.content_type == "application/json"
+        hold = self._backend.engine is not None or media_type_of(headers) == "application/json"
+        declared = response.headers.get("Content-Length")
         chunks, size = [], 0
         while chunk := await self._read():
             chunks.append(chunk)
             size += len(chunk)
             if not hold or size > BODY_BYTES:
-                if response.content_length is not None:
-                    headers["Content-Length"] = str(response.content_length)
+                if declared:
+                    headers["Content-Length"] = declared
                 return Reply(response.status, headers, chunks=self._bytes(b"".join(chunks)))
         body = b"".join(chunks)
-        if self._call.method == "HEAD" and response.content_length is not None:
-            headers["Content-Length"] = str(response.content_length)
+        if self._call.method == "HEAD" and declared:
+            headers["Content-Length"] = declared
         if self._call.route.queued:
             if response.status == 500 and _OVERFLOW.encode() in body:
                 self._check_retryable(BackendError({"code": 500, "message": _OVERFLOW}))
@@ -217,7 +216,7 @@ class Attempt:
             for record in sse.records(events):
                 assembly.add(record)
             if self._response and self._ticket.usage.generated >= _DOZE_AFTER:
-                await doze(self._response, _DOZE_SECONDS)
+                await self._response.doze(_DOZE_SECONDS)
         if not assembly.is_exact() and self._has_time_to_repeat():
             message = "The engine's stream ended early. Send the request again."
             raise RetryableError("inexact", GatewayError(502, "bad_backend_answer", message))

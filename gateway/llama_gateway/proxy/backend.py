@@ -8,6 +8,9 @@ from llama_gateway.errors import shutting_down
 from llama_gateway.plans import BackendPlan
 from llama_gateway.proxy.admission.queue import Capacity, Queue
 from llama_gateway.proxy.admission.ticket import Ticket
+from llama_gateway.proxy.clients.engine import EngineClient
+from llama_gateway.proxy.clients.general import GeneralClient
+from llama_gateway.proxy.clients.types import Client
 from llama_gateway.proxy.llama import Engine
 from llama_gateway.proxy.suspects import Suspects
 from llama_gateway.proxy.types import Features
@@ -23,15 +26,9 @@ _POLL_SECONDS = 10
 
 class Backend:
     def __init__(self, plan: BackendPlan, settings: Settings) -> None:
-        patience = settings.stall_timeout * COMPUTING_GRACE  # a URL has no watchdog
         self.name = plan.name
         self.plan = plan
-        self.upstream = Upstream(
-            plan.address,
-            plan.api_key,
-            read_timeout=None if plan.launch else patience,
-            reuse=plan.engine is not None and not plan.engine.generates,
-        )
+        self.upstream = Upstream(_client(plan, settings), plan.api_key)
         self.queue = Queue(settings.queue_size)
         self.suspects = Suspects()
         self.in_flight: set[Ticket] = set()  # sent to the current run, with or without a slot
@@ -113,3 +110,10 @@ class Backend:
             if self.engine and time.monotonic() - polled > _POLL_SECONDS:
                 polled = time.monotonic()
                 self.engine.poll()
+
+
+def _client(plan: BackendPlan, settings: Settings) -> Client:
+    if plan.engine:
+        return EngineClient(plan.address)
+    patience = settings.stall_timeout * COMPUTING_GRACE  # a URL has no watchdog
+    return GeneralClient(plan.address, read_timeout=None if plan.launch else patience)

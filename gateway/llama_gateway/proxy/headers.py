@@ -39,8 +39,14 @@ def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
     dropped = _NOT_FORWARDED
     if connection := headers.getall("Connection", None):
         dropped = dropped.union(",".join(connection).lower().replace(" ", "").split(","))
-    # One spelling per name, or aiohttp keeps only the last of a repeated field.
-    return CIMultiDict((k.title(), v) for k, v in headers.items() if k.lower() not in dropped)
+    kept = CIMultiDict(headers)
+    for name in dropped.intersection(map(str.lower, headers)):
+        del kept[name]
+    return kept
+
+
+def media_type_of(headers: Mapping[str, str]) -> str:
+    return headers.get("Content-Type", "").partition(";")[0].strip().lower()
 
 
 def request_id(headers: Mapping[str, str]) -> str:

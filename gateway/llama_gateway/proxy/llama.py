@@ -11,7 +11,7 @@ from llama_gateway.proxy.admission.demand import MEDIA_TOKENS, Demand
 from llama_gateway.proxy.admission.queue import Capacity, Queue
 from llama_gateway.proxy.routes import Api
 from llama_gateway.proxy.types import Call, Features
-from llama_gateway.proxy.upstream import BROKEN, Upstream
+from llama_gateway.proxy.upstream import Upstream
 from llama_supervisor.engine.types import EnginePlan
 
 _TEMPLATE_TOKENS = 128  # an allowance for what a template adds, where we cannot apply it
@@ -111,10 +111,11 @@ class Engine:
         origin = "https://origin.invalid"
         try:
             async with asyncio.timeout(5):
-                async with await self._upstream.send("GET", "/health", {"Origin": origin}, []) as r:
-                    return r.headers.get("Access-Control-Allow-Origin") in (origin, "*")
-        except BROKEN:
+                response = await self._upstream.send("GET", "/health", {"Origin": origin}, [])
+        except OSError:
             return False
+        response.close()
+        return response.headers.get("Access-Control-Allow-Origin") in (origin, "*")
 
     async def _read_series(self) -> None:
         props = await self._upstream.ask_json("/props")

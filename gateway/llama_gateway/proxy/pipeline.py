@@ -70,7 +70,9 @@ class CallerPipeline:
         try:
             reply = await self._answer(lease)
             if reply.chunks is None:
-                lease.end()  # a slow reader of a whole answer holds memory, not a slot
+                # A slow reader of a whole answer holds memory, not a slot. Others need not wait
+                # for the bookkeeping.
+                asyncio.get_running_loop().call_soon(lease.end)
                 self._allowance.count(held := len(reply.body))
             yield reply
         except asyncio.CancelledError:

@@ -32,7 +32,7 @@ def can_reassemble(call: Call) -> bool:
         and call.route.api in EXTENSIBLE
         and document is not None
         and document.get("stream") in (None, False)
-        and not any(document.get(name) for name in _UNEQUAL)
+        and not any(map(document.get, _UNEQUAL))
     )
 
 

@@ -96,9 +96,10 @@ def test_a_canonical_path_has_one_spelling(parts):
     assert path == "/" or not {"", ".", ".."} & set(path.split("/")[1:])
 
 
-def test_repeated_headers_keep_one_spelling():
+def test_hop_headers_go_in_any_spelling_and_repeated_ones_stay():
     headers = CIMultiDict([("x-a", "1"), ("X-A", "2"), ("TE", "x"), ("x-CONVERSATION-id", "3")])
-    assert list(end_to_end(headers).items()) == [("X-A", "1"), ("X-A", "2")]
+    headers.extend([("te", "y"), ("Connection", "X-B, close"), ("x-b", "4")])
+    assert list(end_to_end(headers).items()) == [("x-a", "1"), ("X-A", "2")]
 
 
 def test_tokens_that_arrive_together_are_counted_without_the_ending():

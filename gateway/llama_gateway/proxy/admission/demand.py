@@ -1,7 +1,8 @@
 """What a request will take of a backend, judged from its body before it runs."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from llama_gateway.errors import GatewayError
@@ -53,14 +54,12 @@ def demand_of(api: Api, document: dict[str, Any] | None) -> Demand:
         return Demand(prompt=MEDIA_TOKENS, limit=None, media=1)
     demand = Demand()
     pieces = []
-    for count, piece in enumerate(_pieces([document.get(name) for name in _PROMPT_FIELDS])):
-        if count > _MOST_VALUES:
-            break
-        if piece is _MEDIA:
-            demand.media += 1
-        elif isinstance(piece, str):
+    for piece in islice(_pieces(filter(None, map(document.get, _PROMPT_FIELDS))), _MOST_VALUES):
+        if isinstance(piece, str):
             pieces.append(piece[: max(0, _MOST_CHARS - demand.chars)])
             demand.chars += len(piece)
+        elif piece is _MEDIA:
+            demand.media += 1
         elif isinstance(piece, int):  # a token id
             demand.prompt += 1
     demand.text = "\n".join(pieces)
@@ -102,7 +101,7 @@ def check_length(what: str, chars: int, context: int) -> None:
 _MEDIA = object()
 
 
-def _pieces(values: list[Any]) -> Iterator[object]:
+def _pieces(values: Iterable[Any]) -> Iterator[object]:
     """Every value under `values`, in order, with a marker in place of each image or clip."""
     stack = [iter(values)]
     while stack:

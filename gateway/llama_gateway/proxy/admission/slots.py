@@ -1,6 +1,7 @@
 """What each of the engine's slots holds, as far as we can tell, and which one to use next."""
 
 from dataclasses import dataclass
+from operator import attrgetter
 
 from llama_gateway.proxy.admission.prefix import Prefix, shared_tokens
 
@@ -35,11 +36,13 @@ class Slots:
         With a KV cache for each slot, the engine batches only slots whose numbers are adjacent.
         Left to choose, it scatters a few callers over many slots and computes each by itself.
         """
-        best, matched = None, -_WORTH_A_GAP
-        for slot in sorted(self._idle, key=lambda each: each.number):
-            needed = matched + _WORTH_A_GAP
-            if needed <= len(text) and slot.text.startswith(text[:needed]):
-                best, matched = slot, _common_length(slot.text, text)
+        best, clearly_more = None, ""
+        for slot in sorted(self._idle, key=attrgetter("number")):
+            if slot.text.startswith(clearly_more):
+                best, needed = slot, _common_length(slot.text, text) + _WORTH_A_GAP
+                if needed > len(text):
+                    break
+                clearly_more = text[:needed]
         return self._take(best)
 
     def give_back(self, slot: Slot, text: str, prefix: Prefix) -> None:

@@ -6,16 +6,12 @@ A caller who gets the answer whole has no use for that haste.
 
 import asyncio
 import select
+import socket
 import sys
 
-import aiohttp
 
-
-async def doze(response: aiohttp.ClientResponse, seconds: float) -> None:
-    """Read nothing for `seconds`, or until the backend hangs up, as it does after a stream."""
-    transport = response.connection and response.connection.transport
-    if not (transport and transport.is_reading()) or response.content.is_eof():
-        return
+async def until_hang_up(connection: socket.socket, seconds: float) -> None:
+    """Wait for `seconds`, or until the engine hangs up, as it does after a stream."""
     if sys.platform == "linux":  # only epoll tells a hang-up from data
         try:
             hang_up = select.epoll()
@@ -23,8 +19,7 @@ async def doze(response: aiohttp.ClientResponse, seconds: float) -> None:
             return
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         with hang_up:
-            hang_up.register(transport.get_extra_info("socket").fileno(), select.EPOLLRDHUP)
-            transport.pause_reading()
+            hang_up.register(connection, select.EPOLLRDHUP)
             loop.add_reader(hang_up.fileno(), woken.set)
             alarm = loop.call_later(seconds, woken.set)
             try:
@@ -32,5 +27,3 @@ async def doze(response: aiohttp.ClientResponse, seconds: float) -> None:
             finally:
                 alarm.cancel()
                 loop.remove_reader(hang_up.fileno())
-                if not transport.is_closing():
-                    transport.resume_reading()

@@ -1,0 +1,1 @@
+"""Send one request to a backend, and read its response."""
