@@ -53,6 +53,7 @@ def prepare_engines(
     plans = []
     for request, tenant, size, api_keys in zip(requests, tenants, sizes, keys, strict=True):
         defaults = [*_file_choices(tenant), *size, *_offloading(engine, tenant)]
+        defaults += _fitting(engine, tenant.settings, size)
         env = engine_environment(request.environ) | libraries
         plan = build_plan(
             str(path), request.socket, env, tenant.settings, tenant.files, defaults, api_keys
@@ -122,3 +123,11 @@ def _offloading(engine: Engine, tenant: Tenant) -> list[Choice]:
     if "'auto'" in engine.options["--gpu-layers"].help:
         return [Choice("--gpu-layers", ("auto",), "as many layers as fit run on the GPU")]
     return [Choice("--gpu-layers", ("999",), "all layers run on the GPU")]
+
+
+def _fitting(engine: Engine, settings: Settings, size: Sequence[Choice]) -> list[Choice]:
+    """To fit a model the engine loads it twice. On a CPU, that can only shorten a context."""
+    fixed = settings.number("--ctx-size") or any(each.flag == "--ctx-size" for each in size)
+    if engine.cpu_only and fixed and not settings.on("--rpc"):
+        return [Choice("--fit", ("off",), "nothing is left to fit, so the start is quicker")]
+    return []

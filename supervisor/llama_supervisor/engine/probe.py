@@ -20,6 +20,7 @@ _DOOMED_START = ("--model", "/dev/null/model", "--host", "/dev/null/.sock", "--v
 _SECONDS = 120  # a first start from a cold network disk, with CUDA's libraries, is slow
 _SEPARATOR = "\0"
 _GPU = re.compile(r"- (?:CUDA|ROCm|Vulkan|SYCL|MUSA|MTL|Metal)\d* *:.*\((\d+) MiB, \d+ MiB free\)")
+_DEVICE = re.compile(r"- (\S+) *:.*\(\d+ MiB, \d+ MiB free\)")
 _CUDA_ERROR = re.compile(r"failed to initialize CUDA: (.*)")
 _AMI = (
     "On SageMaker, set the production variant's InferenceAmiVersion to one with a newer driver, "
@@ -36,6 +37,7 @@ class Engine:
     features: frozenset[str] = frozenset()  # empty where the engine did not tell
     gpu_memory: int = 0  # bytes, over the GPUs that it can use
     cuda_error: str | None = None  # why a CUDA build has no GPU
+    cpu_only: bool = False  # it listed its devices, and there is no other
 
 
 def probe_engine(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> Engine:
@@ -66,7 +68,8 @@ def read_engine(path: Path, usage: str, start_log: str) -> Engine:
     elif not gpu_memory and _has_cuda_library(path):
         cuda_error = "the engine's CUDA library did not load, or found no device"
     features = frozenset(re.findall(r"(\w+) = 1\b", system_info.partition("|")[2]))
-    return Engine(path, Options(parse_help(usage)), features, gpu_memory, cuda_error)
+    cpu_only = set(_DEVICE.findall(start_log)) - {"BLAS"} == {"CPU"}
+    return Engine(path, Options(parse_help(usage)), features, gpu_memory, cuda_error, cpu_only)
 
 
 def shortcomings(engine: Engine, flags: frozenset[str], nvidia: Nvidia | None) -> list[str]:

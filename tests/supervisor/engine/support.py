@@ -31,6 +31,7 @@ HELP = "----- common params -----\n\n" + "".join(
         ("-ctk,  --cache-type-k TYPE", "allowed values: f32, f16, q8_0 (default: f16)"),
         ("-fa,   --flash-attn [on|off|auto]", "", "LLAMA_ARG_FLASH_ATTN"),
         ("--cpu-strict <0|1>",),
+        ("-fit,  --fit [on|off]",),
         ("-ngl,  --gpu-layers, --n-gpu-layers N", "a number, 'auto', or 'all'"),
         ("-lm,   --load-mode MODE",),
         ("--temp, --temperature N",),

@@ -1,4 +1,5 @@
 import pickle
+from itertools import pairwise
 
 import pytest
 
@@ -14,6 +15,7 @@ from tests.supervisor.engine.support import HELP, small_model, write_engine
 PLAIN = "I system_info: n_threads = 1 (n_threads_batch = 1) / 2 | CPU : SSE3 = 1 | REPACK = 1 |\n"
 TUNED = PLAIN.replace("SSE3 = 1", "AVX = 1 | AVX2 = 1")
 GPU = "I   - CUDA0   : NVIDIA L4 (22478 MiB, 22290 MiB free)\n"
+CPU = "I - BLAS : MKL (0 MiB, 0 MiB free)\nI - CPU : AMD EPYC (24102 MiB, 24102 MiB free)\n"
 OLD_DRIVER = "E ggml_cuda_init: failed to initialize CUDA: CUDA driver version is insufficient\n"
 
 
@@ -114,6 +116,23 @@ def test_a_gpu_is_used_unless_declined(plans):
     assert plan.slots == 4
     [plan] = plans("m -c 512 -ngl 0", start_log=GPU)
     assert "--gpu-layers 0" in describe(plan)
+
+
+@pytest.mark.parametrize(
+    ("command", "start_log", "fit"),
+    [
+        ("m", CPU, "off"),
+        ("m -c 512 -np 2", CPU, "off"),
+        ("m --fit on", CPU, "on"),
+        ("m -np 2", CPU, None),
+        ("m -c 512", CPU + GPU, None),
+        ("m -c 512", CPU + GPU.replace("CUDA0", "Unheard-of0"), None),
+        ("m -c 512", "", None),
+    ],
+)
+def test_fitting_is_skipped_only_where_it_could_change_nothing(plans, command, start_log, fit):
+    [plan] = plans(command, start_log=start_log)
+    assert dict(pairwise(plan.launch.argv)).get("--fit") == fit
 
 
 def test_an_engine_is_probed_once_until_it_changes(tmp_path):
