@@ -62,7 +62,6 @@ class Attempt:
         self._tally = Tally()
         self._framer = sse.Framer()
         self._error: BackendError | None = None
-        self._last_event = 0.0
         self._hides_progress = False
 
     async def start(self, *, reassemble: bool) -> Reply:
@@ -278,6 +277,6 @@ class Attempt:
             ticket.usage.generated = 1
         elif tokens := sse.count_tokens(events):
             for _ in range(tokens):  # those that arrive together share the time
-                self._on_gap((now - self._last_event) / tokens)
+                self._on_gap((now - ticket.last_token) / tokens)
             ticket.usage.generated += tokens  # an estimate, until the engine gives its own count
-        self._last_event = now
+        ticket.last_token = now

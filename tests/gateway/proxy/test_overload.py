@@ -11,7 +11,7 @@ from llama_gateway.proxy.admission.demand import Demand
 from llama_gateway.proxy.admission.queue import Capacity, Queue
 from llama_gateway.proxy.admission.ticket import Ticket
 
-STEP, TOKEN = 0.010, 0.003  # seconds for each batch, and for each token in it
+STEP, PROMPT_TOKEN, ANSWER_TOKEN = 0.015, 0.003, 0.005  # seconds for a batch, and for what is in it
 BATCH, PATIENCE, SECONDS = 2048, 6, 60
 
 
@@ -54,8 +54,8 @@ class Simulation:
             left = ticket.demand.prompt - ticket.usage.prompt
             self._batch[ticket] = min(left, room)
             room -= self._batch[ticket]
-        tokens = sum(count or bool(each.first_token) for each, count in self._batch.items())
-        self._batch_end = self.now + STEP + TOKEN * tokens
+        answers = sum(bool(each.first_token) for each in self._batch)
+        self._batch_end = self.now + STEP + PROMPT_TOKEN * (BATCH - room) + ANSWER_TOKEN * answers
 
     def _end_batch(self):
         self._batch_end = None
@@ -64,6 +64,7 @@ class Simulation:
             if ticket in self._turns and ticket.usage.prompt == ticket.demand.prompt:
                 ticket.first_token = ticket.first_token or self.now
                 ticket.usage.generated += 1
+                ticket.last_token = self.now
                 if ticket.usage.generated == ticket.demand.limit:
                     self._end(ticket, "answered", finished=True)
 
@@ -97,7 +98,7 @@ def simulate(monkeypatch):
 
 def capacity(prompt, answer):
     """Answers in the whole run, if batches took no time of their own."""
-    return SECONDS / ((prompt + answer) * TOKEN)
+    return SECONDS / (prompt * PROMPT_TOKEN + answer * ANSWER_TOKEN)
 
 
 SIZES = pytest.mark.parametrize(("prompt", "answer"), [(90, 32), (220, 32), (600, 8), (1200, 8)])
@@ -109,8 +110,12 @@ async def test_with_a_deadline_an_overload_keeps_the_engine_useful(
     simulate, prompt, answer, streaming
 ):
     fates = await simulate(8, prompt, answer, streaming=streaming)
-    assert fates["answered"] > 0.75 * capacity(prompt, answer)
-    assert fates["late"] < 0.1 * fates["refused"]
+    assert fates["answered"] > 0.85 * capacity(prompt, answer)
+    assert fates["late"] < 0.15 * fates["answered"]
+
+
+async def test_the_first_crowd_of_an_overload_is_answered(simulate):
+    assert not (await simulate(8, 90, 32))["late"]
 
 
 @SIZES

@@ -38,6 +38,7 @@ class Desk:
         ticket.first_token = self.now + prefill
         ticket.usage = Usage(ticket.demand.prompt, 0, tokens)
         self.now += prefill + generation
+        ticket.last_token = self.now
         self.queue.release(ticket, finished=True)
 
     async def refusal(self, ticket):
@@ -296,3 +297,20 @@ async def test_a_slow_image_is_no_reason_to_refuse_text(desk):
     desk.now += 50
     image.first_token = desk.now
     assert await desk.add("z" * 4000, within=5) in desk.running
+
+
+async def test_a_long_answer_is_protected_behind_a_more_urgent_short_one(desk):
+    await prefilled_at_100_tokens_a_second(desk, within=5)
+    long = await desk.add(max_tokens=250, within=6)
+    long.first_token, long.usage.generated = desk.now, 1
+    assert await desk.add("z" * 400) in desk.queue.waiting
+
+
+async def test_a_crash_teaches_nothing_of_speed(desk):
+    desk.open(1)
+    lost = await desk.add("x" * 400)
+    desk.now += 50
+    desk.queue.pause()
+    desk.queue.release(lost)
+    desk.open(1)
+    assert await desk.add("x" * 400, within=5) in desk.running

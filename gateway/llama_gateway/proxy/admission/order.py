@@ -5,10 +5,12 @@ from collections.abc import Collection, Sequence
 from llama_gateway.proxy.admission.pace import Pace
 from llama_gateway.proxy.admission.prefix import shared_tokens
 from llama_gateway.proxy.admission.slots import Slots
+from llama_gateway.proxy.admission.speed import Speed
 from llama_gateway.proxy.admission.ticket import Ticket
 
 MOST_OVERTAKES = 64
 _WINDOW = 64  # waiters looked at for one choice
+_CPU_STEP_COST = 5.0  # prompt tokens that a CPU prefills in the time of one generated token
 
 
 def choose(
@@ -34,10 +36,11 @@ def choose(
 
     best, best_rank = None, (False, False)
     followers: dict[Ticket, int] = {}
+    step_cost = _step_cost(pace.speed(now)) if running else 0
     for ticket in candidates:
         ticket.cached = slots.cached_tokens(ticket.demand.prefix)
         rank = (not ticket.bulk, ticket.cached > 0)
-        if _should_follow(ticket, running, followers, pace, now):
+        if _should_follow(ticket, running, followers, pace, step_cost):
             continue
         if best is None or rank > best_rank:
             best, best_rank = ticket, rank
@@ -49,7 +52,7 @@ def _should_follow(
     running: Collection[Ticket],
     followers: dict[Ticket, int],
     pace: Pace,
-    now: float,
+    step_cost: float,
 ) -> bool:
     """Whether waiting for a running request's slot is quicker than prefilling in another.
 
@@ -62,8 +65,13 @@ def _should_follow(
         if saved <= 0:
             continue
         place = followers.get(leader, 0) + 1
-        answer = max(pace.answer(leader.demand), leader.usage.generated)
-        if place * answer * pace.step_cost(now) < saved:
+        answer = pace.lengths.expected(leader)
+        if place * answer * step_cost < saved:
             followers[leader] = place
             return True
     return False
+
+
+def _step_cost(speed: Speed) -> float:
+    """Prompt tokens that take as long as one generated token."""
+    return max(_CPU_STEP_COST, speed.step(1) / speed.prompt_token if speed.prompt_token else 0)

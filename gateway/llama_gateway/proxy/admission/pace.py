@@ -1,111 +1,116 @@
-"""How fast a backend has lately been, and so how long a request will take.
+"""Watch the running requests: how far each has come, and how fast the backend is going.
 
-Speed depends on how many requests run together, so it is kept for each size of crowd. What
-was never measured is taken to be fast, and measurements expire: nobody is refused on a guess,
-and a slow spell cannot keep everybody out for good.
+Prompts are timed by first tokens. Batches are timed by one answer, the witness, and only while
+no prompt is holding it up.
 """
 
 import math
-from collections import deque
-from dataclasses import dataclass
+from collections.abc import Collection
+from operator import attrgetter
 
-from llama_gateway.proxy.admission.demand import Demand
+from llama_gateway.proxy.admission.lengths import Lengths
+from llama_gateway.proxy.admission.speed import Speed, Speedometer
 from llama_gateway.proxy.admission.ticket import Ticket
 
-MARGIN = 1.2  # on estimates: a refusal costs one caller, a miss wastes everybody's engine
-FRESH_SECONDS = 60
-SMALLEST_PROMPT = 32  # tokens: below this, time goes to overhead rather than to tokens
-
-_MEMORY = 0.8  # the weight of the past at each new sample
-_CPU_STEP_COST = 5.0  # prompt tokens that a CPU prefills in the time of one generated token
-
-
-@dataclass(slots=True)
-class _Rate:
-    seconds: float = 0.0
-    tokens: float = 0.0
-    measured: float = -math.inf
-
-
-class _Rates:
-    """Seconds per token, by size of crowd in half octaves."""
-
-    def __init__(self) -> None:
-        self._by_size: dict[int, _Rate] = {}
-
-    def add(self, crowd: float, seconds: float, tokens: int, now: float) -> None:
-        rate = self._by_size.setdefault(_size(crowd), _Rate())
-        past = _MEMORY if now - rate.measured < FRESH_SECONDS else 0
-        rate.seconds = rate.seconds * past + seconds
-        rate.tokens = rate.tokens * past + tokens
-        rate.measured = now
-
-    def at(self, crowd: float, now: float) -> float:
-        size = _size(crowd)
-        fresh = [n for n, rate in self._by_size.items() if now - rate.measured < FRESH_SECONDS]
-        if not fresh:
-            return 0.0
-        nearest = max((n for n in fresh if n <= size), default=min(fresh))
-        rate = self._by_size[nearest]
-        return rate.seconds / rate.tokens * min(1.0, math.pow(2, (size - nearest) / 2))
-
-
-def _size(crowd: float) -> int:
-    return round(2 * math.log2(max(1, crowd)))
+_SMALLEST_PROMPT = 32  # tokens: below this, time goes to overhead rather than to tokens
 
 
 class Pace:
-    def __init__(self) -> None:
-        self._prefill = _Rates()
-        self._generation = _Rates()
-        self._answers: deque[int] = deque(maxlen=32)
-        self._typical_answer: int | None = None
+    """Must hear of a start or an end before `running` changes."""
 
-    def record(self, ticket: Ticket, crowd: float, now: float, *, finished: bool) -> None:
-        """Learn from an attempt. One that was cut short still shows how slow things were."""
-        assert ticket.started is not None
-        demand, usage, seconds = ticket.demand, ticket.usage, now - ticket.started
-        generated = usage.generated // demand.slots
-        if finished and generated:
-            self._answers.append(generated)
-            self._typical_answer = sorted(self._answers)[len(self._answers) // 2]
+    def __init__(self, running: Collection[Ticket]) -> None:
+        self.lengths = Lengths()
+        self._running = running
+        self._meter = Speedometer()
+        self._silent: set[Ticket] = set()  # running, with no first token yet
+        self._last_prefill_end = -math.inf
+        self._witness: tuple[Ticket, float, int] | None = None  # with a moment, and its length then
+        self._alone: Ticket | None = None  # which has had the backend to itself
 
-        generating = now - ticket.first_token if ticket.first_token else usage.generation_seconds
-        if generating and generated > 1:
-            self._generation.add(crowd, generating, generated - 1, now)
-        if demand.media or (generating is None and (generated or not finished)):
+    def starts(self, ticket: Ticket) -> None:
+        if self._running:
+            self._observe()
+        self._silent.add(ticket)
+        self._alone = None if self._running else ticket
+
+    def ends(self, ticket: Ticket, now: float, *, finished: bool) -> None:
+        self._observe()
+        self.lengths.note(ticket, finished=finished)
+        if ticket in self._silent:
+            self._time_silent(ticket, now, finished=finished)
+        self.forget(ticket)
+
+    def forget(self, ticket: Ticket) -> None:
+        self._silent.discard(ticket)
+        if self._witness and self._witness[0] is ticket:
+            self._witness = None
+        if self._alone is ticket:
+            self._alone = None
+
+    def speed(self, now: float) -> Speed:
+        self._observe()
+        return self._meter.read(now)
+
+    def prompt_left(self, ticket: Ticket) -> int:
+        return _uncached(ticket) if ticket.started is None or self._is_prefilling(ticket) else 0
+
+    def seconds_into_prefill(self, tickets: Collection[Ticket], now: float) -> float:
+        """The time already spent on what `prompt_left` counts for these."""
+        starts = [each.started or now for each in tickets if self._is_prefilling(each)]
+        return now - max(min(starts, default=now), self._last_prefill_end)
+
+    def _is_prefilling(self, ticket: Ticket) -> bool:
+        """An answer that is not streamed shows nothing, and is taken to be past its prompt."""
+        return ticket in self._silent and (ticket.demand.limit == 0 or not ticket.may_linger)
+
+    def _observe(self) -> None:
+        begun = [(each.first_token, each) for each in self._silent if each.first_token]
+        for moment, ticket in sorted(begun, key=lambda pair: pair[0]):
+            self._time_prefill(ticket, moment)
+            self._silent.remove(ticket)
+            self._witness = (ticket, moment, 1)
+        if any(map(self._is_prefilling, self._silent)):
+            self._witness = None
+        else:
+            self._time_batches()
+
+    def _time_prefill(self, ticket: Ticket, end: float) -> None:
+        """Prefills overlap, so each counts only the time since the last one ended."""
+        tokens = _uncached(ticket)
+        if ticket.started is None or tokens < _SMALLEST_PROMPT:
             return
-        # In the units of the estimate, so that its bias cancels out.
-        cached_share = usage.cached / usage.prompt if usage.prompt else 0
-        uncached = int(demand.prompt * (1 - cached_share))
-        if uncached >= SMALLEST_PROMPT or demand.limit == 0:
-            prefilling = max(0.0, seconds - (generating or 0))
-            self._prefill.add(crowd, prefilling, max(uncached, SMALLEST_PROMPT), now)
+        seconds = max(0, end - max(ticket.started, self._last_prefill_end))
+        self._last_prefill_end = end
+        if not ticket.demand.media:  # an image's time says nothing of text
+            answers = self._meter.read(end).step(len(self._running) - len(self._silent))
+            self._meter.prefilled(tokens, max(seconds - answers, seconds / 2), end)
 
-    def answer(self, demand: Demand) -> int:
-        """The tokens that it will probably generate."""
-        if demand.limit is None:
-            return self._typical_answer or 0
-        if demand.exhaustive or self._typical_answer is None:
-            return demand.limit
-        return min(demand.limit, self._typical_answer)
+    def _time_batches(self) -> None:
+        if self._witness:
+            ticket, then, length = self._witness
+            tokens, end = ticket.usage.generated - length, ticket.last_token
+            if tokens > 0 and end > then:
+                crowd = sum(each.demand.slots for each in self._running)
+                self._meter.stepped(crowd, tokens / ticket.demand.slots, end - then, end)
+        latest = max(self._running, key=attrgetter("last_token"), default=None)
+        if latest and latest.first_token and latest.last_token >= self._last_prefill_end:
+            self._witness = (latest, latest.last_token, latest.usage.generated)
 
-    def longest_answer(self) -> int:
-        return max(self._answers, default=0)
+    def _time_silent(self, ticket: Ticket, now: float, *, finished: bool) -> None:
+        usage, slots = ticket.usage, ticket.demand.slots
+        if self._is_prefilling(ticket) and not finished:
+            # Nobody knows how far it came, so it can only show that we were too hopeful.
+            expected = _uncached(ticket) * self._meter.read(now).prompt_token
+            if self.seconds_into_prefill([ticket], now) > expected:
+                self._time_prefill(ticket, now)
+        elif finished and ticket.demand.limit == 0:
+            self._time_prefill(ticket, now)
+        elif ticket is self._alone and usage.generation_seconds and usage.generated > slots:
+            self._time_prefill(ticket, now - usage.generation_seconds)
+            self._meter.stepped(slots, usage.generated / slots - 1, usage.generation_seconds, now)
 
-    def step_cost(self, now: float) -> float:
-        """Prompt tokens that take as long as one generated token."""
-        prefill, generation = self._prefill.at(1, now), self._generation.at(1, now)
-        return max(_CPU_STEP_COST, generation / prefill) if prefill else _CPU_STEP_COST
 
-    def seconds(self, prompt: int, answer: int, crowd: float, now: float) -> float:
-        return prompt * self._prefill.at(crowd, now) + answer * self._generation.at(crowd, now)
-
-    def seconds_to_answer(self, ticket: Ticket, crowd: float, now: float) -> float:
-        """From taking a slot until the caller has what its deadline is about."""
-        demand = ticket.demand
-        answer = self.answer(demand)
-        # Alone, it is given its chance unless what it is sure to need is already too much.
-        if ticket.streaming or (crowd <= 1 and not demand.exhaustive):
-            answer = 0
-        return self.seconds(max(0, demand.prompt - ticket.cached), answer, crowd, now)
+def _uncached(ticket: Ticket) -> int:
+    tokens = max(0, ticket.demand.prompt - ticket.cached)
+    # Embeddings have nothing else to be timed by, however short they are.
+    return max(tokens, _SMALLEST_PROMPT) if tokens and ticket.demand.limit == 0 else tokens

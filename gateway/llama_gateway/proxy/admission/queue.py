@@ -7,13 +7,14 @@ import asyncio
 import bisect
 import math
 import time
+from collections import deque
 from dataclasses import dataclass
 
 from llama_gateway.errors import GatewayError
-from llama_gateway.proxy.admission.backlog import Backlog
 from llama_gateway.proxy.admission.demand import Demand
+from llama_gateway.proxy.admission.forecast import Forecast
 from llama_gateway.proxy.admission.order import choose
-from llama_gateway.proxy.admission.pace import MARGIN, Pace
+from llama_gateway.proxy.admission.pace import Pace
 from llama_gateway.proxy.admission.patience import Patience
 from llama_gateway.proxy.admission.slots import Slots
 from llama_gateway.proxy.admission.ticket import Ticket
@@ -36,7 +37,6 @@ class Capacity:
 class Queue:
     def __init__(self, size: int) -> None:
         self.capacity = Capacity()
-        self.pace = Pace()
         self.waiting: list[Ticket] = []  # in order of arrival, replays first
         self.running: set[Ticket] = set()
         self._size = size
@@ -45,11 +45,11 @@ class Queue:
         self._slots = Slots(0)
         self._lingering = False  # an abandoned request may still run, in a slot that looks idle
         self._patience = Patience()
-        self._backlog = Backlog(self.pace, self.running)
+        self._pace = Pace(self.running)
         self._probation = _PROBATION_SECONDS
         self._recheck: asyncio.TimerHandle | None = None
-        self._share = 0.0  # the integral of dt / running: one request's share of the backend
-        self._share_at = 0.0
+        self._last_release = 0.0
+        self._turned_away: deque[float] = deque(maxlen=64)  # when, for a deadline
 
     def open(self, capacity: Capacity) -> None:
         self.capacity, self._open = capacity, True
@@ -92,16 +92,16 @@ class Queue:
         elif finished:
             self._patience.answered()
         if ticket in self.running:
-            assert ticket.started is not None
-            share = self._advance_share(now) - ticket.share_at_start
+            if self._open:
+                self._pace.ends(ticket, now, finished=finished)
+            else:  # a crash says nothing of speed
+                self._pace.forget(ticket)
             self.running.remove(ticket)
-            self._backlog.ended(ticket, now, abandoned=self._open and not finished)
+            self._last_release = now
             self._lingering |= ticket.may_linger
             if ticket.slot:
                 held = ticket.demand if ticket.usage.generated else Demand()
                 self._slots.give_back(ticket.slot, held.text, held.prefix)
-            if self._open and share > 0:
-                self.pace.record(ticket, (now - ticket.started) / share, now, finished=finished)
         elif ticket in self.waiting:
             self.waiting.remove(ticket)
         self._assign()
@@ -129,14 +129,14 @@ class Queue:
         now = time.monotonic()
         while self._open and self.waiting and self._slots_in_use() < self.capacity.slots:
             patience = self._patience.seconds(now)
-            ticket = choose(self.waiting, self.running, self._slots, self.pace, patience, now)
+            ticket = choose(self.waiting, self.running, self._slots, self._pace, patience, now)
             if ticket is None:
                 self._assign_soon()
                 return
             assert ticket.turn is not None
             if ticket.turn.done():  # cancelled, and not yet released
                 self.waiting.remove(ticket)
-            elif ticket.deadline is not None and now + self._run(ticket, now) > ticket.deadline:
+            elif ticket.deadline and self._forecast(now).misses_deadline(ticket):
                 self._refuse(ticket, self.too_late())
             elif self._may_start(ticket, patience, now):
                 self._start(ticket, now)
@@ -156,16 +156,16 @@ class Queue:
         for earlier in self.waiting[:place]:
             earlier.overtaken += 1
         del self.waiting[place]
-        if not self.running and now - self._share_at > _QUIET_SECONDS:
+        if not self.running and now - self._last_release > _QUIET_SECONDS:
             self._lingering = False
         # Naming a slot that turns out to be busy would leave the request waiting for that one.
         known = not self._lingering and all(each.placed for each in self.running)
         ticket.placed = self.capacity.placing and ticket.demand.placeable and known
         demand, slots = ticket.demand, self._slots
         ticket.slot = slots.place(demand.text) if ticket.placed else slots.guess(demand.prefix)
-        ticket.started, ticket.share_at_start = now, self._advance_share(now)
+        ticket.started = now
+        self._pace.starts(ticket)
         self.running.add(ticket)
-        self._backlog.started(ticket)
 
     def _refuse(self, ticket: Ticket, error: GatewayError) -> None:
         self.waiting.remove(ticket)
@@ -184,13 +184,9 @@ class Queue:
             return False
         if not self._patience.is_widespread():
             patience = 0
-        if self._backlog.endangers(ticket, patience, now):
-            return False
-        # One more would make everybody too slow for callers as impatient as these.
+        forecast = self._forecast(now)
         return not (
-            now - ticket.arrived < 2 * patience
-            and self._run(ticket, now) * MARGIN > patience
-            and self.pace.seconds_to_answer(ticket, 2, now) < patience
+            forecast.endangers(ticket, patience) or forecast.would_be_abandoned(ticket, patience)
         )
 
     def _reserved(self, ticket: Ticket) -> int:
@@ -198,56 +194,27 @@ class Queue:
         answer = demand.limit
         if answer is None:
             grown = ticket.usage.generated * 3 // 2
-            answer = max(_UNKNOWN_ANSWER, self.pace.longest_answer(), grown)
+            answer = max(_UNKNOWN_ANSWER, self._pace.lengths.longest(), grown)
         answer = max(answer, ticket.least_answer)
         return min(demand.prompt + answer * demand.slots, context * demand.slots)
 
     def _slots_in_use(self) -> int:
         return sum(ticket.demand.slots for ticket in self.running)
 
-    def _run(self, ticket: Ticket, now: float) -> float:
-        least = self._backlog.seconds(ticket, self.running, now) if self.running else 0
-        return max(least, self.pace.seconds_to_answer(ticket, len(self.running) + 1, now))
+    def _forecast(self, now: float) -> Forecast:
+        return Forecast(self._pace, self.running, self.capacity.slots, now)
 
     def _check_deadline(self, ticket: Ticket, allowed: float, now: float) -> None:
         ticket.cached = self._slots.cached_tokens(ticket.demand.prefix)
-        crowd = min(self.capacity.slots, len(self.running) + len(self.waiting) + 1)
-        needed = self._wait(now) + self.pace.seconds_to_answer(ticket, crowd, now)
-        if self.running:
-            least = self._backlog.seconds(ticket, (*self.running, *self.waiting), now)
-            needed = max(needed, least) * MARGIN
-        if needed > allowed:
+        rivals = sum(now - moment < allowed for moment in self._turned_away)
+        if self._forecast(now).seconds_in_line(ticket, self.waiting, rivals) > allowed:
+            self._turned_away.append(now)
             raise self.too_late()
 
-    def _wait(self, now: float) -> float:
-        """The seconds until a newcomer would get a slot."""
-        slots, pace = self.capacity.slots, self.pace
-        if len(self.running) + len(self.waiting) < slots:
-            return 0.0
-        # A long prefix is prefilled once, whoever shares it.
-        prompts = {each.demand.prefix[:1] or each: each.demand.prompt for each in self.waiting}
-        answers = sum(pace.answer(each.demand) for each in self.waiting)
-        queued = pace.seconds(sum(prompts.values()), answers, slots, now) / slots
-        left = sorted(
-            pace.seconds(
-                0 if each.first_token else each.demand.prompt // 2,
-                max(0, pace.answer(each.demand) - each.usage.generated),
-                slots,
-                now,
-            )
-            for each in self.running
-        )
-        return queued + (left[0] if left else 0)
-
     def _too_busy(self, code: str, message: str) -> GatewayError:
-        retry_after = min(60, max(1, math.ceil(self._wait(time.monotonic()))))
-        return GatewayError(429, code, message, retry_after=retry_after)
-
-    def _advance_share(self, now: float) -> float:
-        if self.running:
-            self._share += (now - self._share_at) / len(self.running)
-        self._share_at = now
-        return self._share
+        now = time.monotonic()
+        wait = self._forecast(now).seconds(Ticket(Demand(), now), (*self.running, *self.waiting))
+        return GatewayError(429, code, message, retry_after=min(60, max(1, math.ceil(wait))))
 
 
 def _place_in_line(ticket: Ticket) -> tuple[int, float]:

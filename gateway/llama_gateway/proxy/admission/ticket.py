@@ -24,13 +24,13 @@ class Ticket:
     turn: asyncio.Future[None] | None = None
     overtaken: int = 0
     cached: int = 0  # prompt tokens that it is expected to find in its slot
-    share_at_start: float = 0.0
     slot: Slot | None = None
     placed: bool = False  # the engine is told to use `slot`; otherwise that is a guess
 
     # The current attempt.
     started: float | None = None
     first_token: float | None = None
+    last_token: float = 0.0
     usage: Usage = field(default_factory=Usage)
     on_backend: bool = False  # it waits for the backend, rather than for its own caller
     may_linger: bool = False  # the backend might not notice if it were abandoned now
