@@ -131,20 +131,23 @@ class _Response:
         return self._waiter
 
     def _receive(self) -> None:
-        assert self._parser is not None
-        try:
-            data = self._connection.recv(_PIECE)
-            self._parser.feed_data(data)
-        except BlockingIOError:
-            return
-        except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade):
-            data = b""
-        self._unread_size += len(data)
-        self._hasty |= len(data) > _HASTY_READ
-        if not data:
-            self.close()
-        elif self._unread_size > _MOST_UNREAD:
-            self._pause()
+        # All there is: after a reset, uvloop calls this once and never again.
+        while self._parser and self._reading:
+            try:
+                data = self._connection.recv(_PIECE)
+                self._parser.feed_data(data)
+            except BlockingIOError:
+                break
+            except (OSError, httptools.HttpParserError, httptools.HttpParserUpgrade):
+                data = b""
+            self._unread_size += len(data)
+            self._hasty |= len(data) > _HASTY_READ
+            if not data:
+                self.close()
+            elif self._whole:
+                break
+            elif self._unread_size > _MOST_UNREAD:
+                self._pause()
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 

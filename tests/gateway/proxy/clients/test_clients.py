@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gc
+import socket
 import sys
 import tempfile
 from contextlib import closing
@@ -146,6 +147,18 @@ async def test_a_refusal_during_the_upload_is_heard(ask):
     backend.close()
     response = await sending
     assert (response.status, await whole(response)) == (413, b"no")
+
+
+@ours_only
+async def test_all_that_came_before_a_reset_is_read(client, path):
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(path)
+        listener.listen()
+        sending = asyncio.create_task(client.send("POST", "/", {}, [b"never read"]))
+        await rounds(3)
+        with listener.accept()[0] as backend:
+            backend.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 70000\r\n\r\n" + bytes(70_000))
+    assert await asyncio.wait_for(whole(await sending), 30) == bytes(70_000)
 
 
 @ours_only
