@@ -92,13 +92,30 @@ def test_prompts_in_one_batch_share_its_time(engine):
     assert engine.speed(5) == (0.01, 0, 0.015)
 
 
-def test_callers_who_leave_in_prefill_can_only_make_it_look_slower(engine):
-    first, second, third = (engine.start(1) for _ in range(3))
-    engine.end(first, 7, finished=False)
-    engine.end(second, 7.1, finished=False)
-    assert engine.pace.speed(7.1).prompt_token == pytest.approx(0.06)
-    engine.end(third, 30, finished=False)
-    assert engine.pace.speed(30).prompt_token > 0.1
+@pytest.mark.parametrize(("left_at", "prompt_token"), [(2.5, 0.01), (12, 0.03)])
+def test_callers_who_leave_in_prefill_can_only_make_it_look_slower(engine, left_at, prompt_token):
+    engine.write(first := engine.start(1), 2, 1)
+    engine.end(first, 2)
+    for each in [engine.start(2), engine.start(2)]:
+        engine.end(each, left_at, finished=False)
+    assert engine.pace.speed(left_at).prompt_token == pytest.approx(prompt_token, rel=0.2)
+
+
+@pytest.mark.parametrize("other", ["streamed", "sent whole", "an image", "abandoned", "gone"])
+def test_a_short_prompt_is_not_charged_for_a_long_one_beside_it(engine, other):
+    """Prompts take 10 ms a token, and the short one has waited for 2,000 of the other's."""
+    long = engine.start(1, 2000, may_linger=other == "sent whole")
+    long.demand.media = other == "an image"
+    if other == "gone":
+        engine.end(long, 1.5, finished=False)
+    short = engine.start(2, 40)
+    engine.write(short, 21.4, 1)
+    assert engine.pace.speed(21.4).prompt_token < 0.011
+    if other in ("streamed", "an image"):
+        engine.write(long, 21.4, 1)
+    for each in list(engine.running):
+        engine.end(each, 21.5, finished=other != "abandoned")
+    assert engine.pace.speed(22).prompt_token < 0.011
 
 
 def test_short_embeddings_are_timed_by_their_ends(engine):

@@ -314,3 +314,20 @@ async def test_a_crash_teaches_nothing_of_speed(desk):
     desk.queue.release(lost)
     desk.open(1)
     assert await desk.add("x" * 400, within=5) in desk.running
+
+
+async def test_only_the_shared_part_of_a_prompt_is_spared_in_the_forecast(desk):
+    desk.open(8)
+    leader = await desk.add(RIVERS)
+    desk.now += 10
+    leader.first_token, leader.usage.generated = desk.now, 1
+    assert await desk.add(f"{RIVERS} Why?", within=5) in desk.queue.waiting
+    assert (await desk.refusal(await desk.add(RIVERS + HILLS, within=5))).status == 429
+
+
+async def test_several_choices_wait_for_as_many_slots_in_the_forecast(desk):
+    await learn_one_second_each(desk)
+    desk.open(4)
+    first, second, third = [await desk.add(body={"n": 4}, within=2.2) for _ in range(3)]
+    assert (desk.running, desk.queue.waiting) == ({first}, [second])
+    assert (await desk.refusal(third)).status == 429

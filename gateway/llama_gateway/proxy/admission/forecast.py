@@ -5,9 +5,12 @@ of prompts can make all requests late at once. Counting tokens sees that coming.
 """
 
 import heapq
+from bisect import bisect
 from collections.abc import Collection, Iterable
+from itertools import accumulate
 
 from llama_gateway.proxy.admission.pace import Pace
+from llama_gateway.proxy.admission.prefix import most_shared_tokens
 from llama_gateway.proxy.admission.ticket import Ticket
 
 _MARGIN = 1.2  # on estimates: a refusal costs one caller, a miss wastes everybody's engine
@@ -15,12 +18,12 @@ _FULL_BATCH = 512  # prompt tokens that keep an engine fully busy
 
 
 class Forecast:
-    """As things stand at one moment. `patience` is how long callers usually wait, or 0."""
+    """As things stand at one moment. A `patience` is how long callers usually wait, or 0."""
 
     def __init__(self, pace: Pace, running: Collection[Ticket], slots: int, now: float) -> None:
         self._pace = pace
         self._running = running
-        self._slots = slots
+        self._slots = max(1, slots)
         self._now = now
         self._speed = pace.speed(now)
 
@@ -28,13 +31,12 @@ class Forecast:
         """Until the caller has what its deadline is about, with `others` before or beside it."""
         crowd = [*(each for each in others if each is not ticket), ticket]
         spans = self._spans(crowd)
-        first, last, _ = spans[-1]
+        first, last = spans[-1]
         # Alone, it is given its chance unless what it is sure to need is already too much.
         hopeful = len(crowd) == 1 and not self._running and not ticket.demand.exhaustive
         batches = first if ticket.streaming or hopeful else last
-        tokens = sum(max(0, min(end, batches) - start) * width for start, end, width in spans)
-        speed = self._speed
-        return self._prefill(crowd) + batches * speed.batch + tokens * speed.answer_token
+        tokens = sum(min(end, batches) - start for start, end in spans if start < batches)
+        return self._prefill(crowd) + self._speed.answering(batches, tokens)
 
     def seconds_in_line(self, newcomer: Ticket, waiting: Collection[Ticket], rivals: int) -> float:
         """What to allow a request that is arriving. `rivals` have lately been turned away."""
@@ -61,14 +63,19 @@ class Forecast:
         if not self._speed.prompt_token:  # a busy engine will soon show how quick it is
             texts = (each for each in running if not each.demand.media)
             return sum(map(self._pace.prompt_left, texts)) >= _FULL_BATCH
-        safe = -1  # whoever is due later, with no more than this left to write, is safe too
-        for each in sorted(due, key=due.__getitem__):
-            left = 0 if each.streaming else self._pace.lengths.left(each)
-            if left <= safe or not self._ends_by(due[each], each, ()):  # or is lost anyway
-                continue
-            if not self._ends_by(due[each], each, (*running, newcomer)):
+        crowd = [*running, newcomer]
+        prefill, speed = self._prefill(crowd), self._speed
+        lefts = {each: self._pace.lengths.left(each) for each in crowd}
+        # Sorted and summed once, or a few hundred slots would hold up the event loop.
+        lengths = sorted(left for each, left in lefts.items() for _ in range(self._width(each)))
+        sums = [0, *accumulate(lengths)]
+        for each, moment in due.items():
+            batches = 0 if each.streaming else lefts[each]
+            shorter = bisect(lengths, batches)
+            tokens = sums[shorter] + batches * (len(lengths) - shorter)
+            late = now + (prefill + speed.answering(batches, tokens)) * _MARGIN > moment
+            if late and self._ends_by(moment, each, ()):  # else it is lost anyway
                 return True
-            safe = left
         return False
 
     def misses_deadline(self, newcomer: Ticket) -> bool:
@@ -89,24 +96,33 @@ class Forecast:
     def _ends_by(self, moment: float, ticket: Ticket, others: Iterable[Ticket]) -> bool:
         return self._now + self.seconds(ticket, others) * _MARGIN <= moment
 
-    def _spans(self, crowd: Iterable[Ticket]) -> list[tuple[int, int, int]]:
-        """For each in turn: after how many batches it starts and ends, and its tokens in each."""
+    def _width(self, ticket: Ticket) -> int:
+        return min(ticket.demand.slots, self._slots)
+
+    def _spans(self, crowd: Iterable[Ticket]) -> list[tuple[int, int]]:
+        """For each slot that they take in turn, after how many batches that begins and ends."""
         spans = []
-        falling_free: list[int] = []
+        falling_free = [0] * self._slots
         for each in crowd:
-            first = heapq.heappop(falling_free) if len(falling_free) >= self._slots else 0
-            last = first + self._pace.lengths.left(each)
-            heapq.heappush(falling_free, last)
-            spans.append((first, last, each.demand.slots))
+            left = self._pace.lengths.left(each)
+            for _ in range(self._width(each)):
+                first = falling_free[0]
+                heapq.heapreplace(falling_free, first + left)
+                spans.append((first, first + left))
         return spans
 
     def _prefill(self, crowd: Collection[Ticket]) -> float:
-        prompts: dict[object, int] = {}
-        for each in crowd:  # a long prefix is prefilled once, whoever shares it
-            key, left = each.demand.prefix[:1] or each, self._pace.prompt_left(each)
-            prompts[key] = min(left, prompts.get(key, left))
+        tokens = 0
+        leaders: dict[int, Ticket] = {}
+        for each in crowd:
+            left, prefix = self._pace.prompt_left(each), each.demand.prefix
+            leader = leaders.setdefault(prefix[0], each) if prefix else each
+            if leader is not each and each.started is None:  # it can wait for that one's cache
+                shared = most_shared_tokens(prefix, leader.demand.prefix)
+                left = min(left, max(0, each.demand.prompt - shared))
+            tokens += left
         spent = self._pace.seconds_into_prefill(crowd, self._now)
-        return max(0, sum(prompts.values()) * self._speed.prompt_token - spent)
+        return max(0, tokens * self._speed.prompt_token - spent)
 
 
 def _due(ticket: Ticket, patience: float) -> float:

@@ -2,7 +2,8 @@
 
 CHARS_PER_TOKEN = 4
 _SHORTEST = 1024  # characters: a shorter prefix is cheaper to prefill again than to wait for
-_CUTS = tuple(int(_SHORTEST * 1.15**step) for step in range(60))
+_GROWTH = 1.15  # from one cut to the next
+_CUTS = tuple(int(_SHORTEST * _GROWTH**step) for step in range(60))
 
 Prefix = tuple[int, ...]  # a hash for each stretch between cuts; empty for a short prompt
 
@@ -24,3 +25,8 @@ def shared_tokens(one: Prefix, other: Prefix) -> int:
             break
         chars = cut
     return chars // CHARS_PER_TOKEN
+
+
+def most_shared_tokens(one: Prefix, other: Prefix) -> int:
+    """They may agree almost up to the next cut."""
+    return int(shared_tokens(one, other) * _GROWTH)

@@ -49,6 +49,7 @@ class Queue:
         self._probation = _PROBATION_SECONDS
         self._recheck: asyncio.TimerHandle | None = None
         self._last_release = 0.0
+        self._retry_after, self._retry_after_at = 1, -math.inf
         self._turned_away: deque[float] = deque(maxlen=64)  # when, for a deadline
 
     def open(self, capacity: Capacity) -> None:
@@ -213,8 +214,11 @@ class Queue:
 
     def _too_busy(self, code: str, message: str) -> GatewayError:
         now = time.monotonic()
-        wait = self._forecast(now).seconds(Ticket(Demand(), now), (*self.running, *self.waiting))
-        return GatewayError(429, code, message, retry_after=min(60, max(1, math.ceil(wait))))
+        if now - self._retry_after_at > _RECHECK_SECONDS:  # refusals come in crowds
+            ahead = (*self.running, *self.waiting)
+            wait = self._forecast(now).seconds(Ticket(Demand(), now), ahead)
+            self._retry_after, self._retry_after_at = min(60, max(1, math.ceil(wait))), now
+        return GatewayError(429, code, message, retry_after=self._retry_after)
 
 
 def _place_in_line(ticket: Ticket) -> tuple[int, float]:

@@ -22,7 +22,10 @@ class Speed:
 
     def step(self, crowd: int) -> float:
         """A batch without prompts."""
-        return self.batch + crowd * self.answer_token
+        return self.answering(1, crowd)
+
+    def answering(self, batches: int, tokens: int) -> float:
+        return batches * self.batch + tokens * self.answer_token
 
 
 class Speedometer:
