@@ -79,8 +79,10 @@ class Prefills:
             return
         self._sample = None
         per_token = max(0, end - sample.since) / (sample.tokens + sample.unseen)
-        if not sample.unseen or per_token > self._meter.read(end).prompt_token:
-            weight = sample.tokens or uncached(last)
+        believed, weight = self._meter.read(end).prompt_token, sample.tokens or uncached(last)
+        if sample.unseen and not believed:  # better than nothing, but soon outweighed
+            weight = _SMALLEST_PROMPT
+        if not sample.unseen or per_token > believed:
             self._meter.prefilled(weight, weight * per_token, end)
 
 
