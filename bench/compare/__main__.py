@@ -4,6 +4,7 @@ import argparse
 import shlex
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 
@@ -54,20 +55,26 @@ def _progress(cell: Cell) -> str:
     )
 
 
+def _schedule(names: list[str], rounds: int) -> Iterator[tuple[str, int]]:
+    for done in range(rounds):
+        for name in names:
+            workload = WORKLOADS[name]
+            if not (workload.once and done):
+                for repeat in range(workload.repeats):
+                    yield name, done * workload.repeats + repeat + 1
+
+
 def _measure(runner: Runner, options: argparse.Namespace) -> None:
     start = time.monotonic()
     print("Engine:", runner.lab.engine, flush=True)
-    for number in range(1, options.rounds + 1):
-        for name in options.workloads:
-            columns = [each for each in WORKLOADS[name].columns if each in options.columns]
-            if not columns or (WORKLOADS[name].once and number > 1):
-                continue
-            for cell in runner.round(name, columns, number):
-                if number == 1:
-                    for earlier in options.out.glob(f"{name}.{cell.column}.*.json"):
-                        earlier.unlink()
-                save(options.out / f"{name}.{cell.column}.{number}.json", cell)
-                print(f"{time.monotonic() - start:4.0f} s", _progress(cell), flush=True)
+    for name, number in _schedule(options.workloads, options.rounds):
+        columns = [each for each in WORKLOADS[name].columns if each in options.columns]
+        for cell in runner.round(name, columns, number) if columns else ():
+            if number == 1:
+                for earlier in options.out.glob(f"{name}.{cell.column}.*.json"):
+                    earlier.unlink()
+            save(options.out / f"{name}.{cell.column}.{number}.json", cell)
+            print(f"{time.monotonic() - start:4.0f} s", _progress(cell), flush=True)
 
 
 def main() -> None:

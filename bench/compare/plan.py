@@ -33,7 +33,7 @@ WORKLOADS = {
     "hop": Workload(overhead.hop, _STAND_IN, (BARE, NGINX, GATEWAY), interleaved=True),
     "events": Workload(overhead.events, _STAND_IN, (NGINX, GATEWAY), interleaved=True),
     "ping": Workload(overhead.ping_in_burst, sheds_load=True),
-    "start": Workload(overhead.start, columns=(BARE, NGINX, FLAGS, GATEWAY)),
+    "start": Workload(overhead.start, columns=(BARE, NGINX, FLAGS, GATEWAY), repeats=4),
     "soak": Workload(overhead.soak, _STAND_IN, (GATEWAY,), once=True),
     "few-callers": Workload(traffic.few_callers, interleaved=True),
     "mixed": Workload(traffic.mixed_lengths),

@@ -16,7 +16,7 @@ async def _closed(trial: Trial, bodies: list[Body], callers: int) -> Summary:
 
 
 async def one_caller(trial: Trial) -> Steps:
-    for _ in range(trial.sized(12)):
+    for _ in range(trial.sized(18)):
         for metric, stream in (("streamed tokens/s", True), ("tokens/s", False)):
             summary = await _closed(trial, [question(trial.rng, 40, 64, stream=stream)], 1)
             yield {metric: summary.tokens_per_second}
@@ -52,7 +52,7 @@ async def overload(trial: Trial, length: int = 80) -> Steps:
 
 
 async def one_cpu(trial: Trial) -> Steps:
-    for _ in range(trial.sized(8)):
+    for _ in range(trial.sized(24)):
         summary = await _closed(trial, [question(trial.rng, 40, 32)], 1)
         yield {"answers/s": summary.answers_per_second}
 

@@ -64,4 +64,5 @@ class Workload:
     path: str = "/v1/chat/completions"
     interleaved: bool = False
     once: bool = False  # in the first round only, to keep the whole run short
+    repeats: int = 1  # in each round, where fresh servers give only one quick sample
     sheds_load: bool = False  # errors are what it measures
