@@ -11,19 +11,21 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 import uvloop
 
-from llama_gateway.app import App
 from llama_gateway.arrivals import Acceptor
-from llama_gateway.connections import HttpServer
 from llama_gateway.plans import await_plans
 from llama_gateway.proxy.backend import Backend
 from llama_gateway.proxy.buffers import buffer_limit
 from llama_gateway.settings import Settings
 from llama_supervisor.engine.machine import read_machine
 from llama_supervisor.process.lifetime import reap_orphans, signal_group
+
+if TYPE_CHECKING:
+    from llama_gateway.app import App
 
 log = logging.getLogger(__name__)
 
@@ -53,25 +55,35 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, signals.put_nowait, number)
 
+    backends: list[Backend] = []
+    supervising: list[asyncio.Task[Any]] = []
+
+    async def launch() -> float:
+        plans = await asyncio.to_thread(await_plans, planner)
+        backends.extend(Backend(plan, settings) for plan in plans)
+        supervising.extend(asyncio.create_task(each.run()) for each in backends if each.supervisor)
+        return time.monotonic()
+
+    signalled = asyncio.create_task(signals.get())
+    planning = asyncio.create_task(launch())
+    # Importing aiohttp takes as long as loading a small model, so the engine does not wait for it.
+    await asyncio.to_thread(import_module, "llama_gateway.app")
+    from llama_gateway.app import App
+    from llama_gateway.connections import HttpServer
+
     app = App(settings, buffer_limit(read_machine().memory))
     http = HttpServer(app.handle, settings.client_timeout)
     acceptor = Acceptor(sockets, http)
-    backends: list[Backend] = []
-    supervising: list[asyncio.Task[Any]] = []
-    signalled = asyncio.create_task(signals.get())
-    planning = asyncio.create_task(asyncio.to_thread(await_plans, planner))
     try:
         await asyncio.wait([planning, signalled], return_when=asyncio.FIRST_COMPLETED)
         if signalled.done():
             planning.cancel()
             signal_group(planner.pid, signal.SIGKILL)
             return
-        plans = planning.result()
-        app.metrics.startup.labels("prepare").set(time.monotonic() - began)
-        backends += [Backend(plan, settings) for plan in plans]
-        app.attach(backends, plans[0].engine.api_keys if plans[0].engine else ())
-        supervising += [asyncio.create_task(each.run()) for each in backends if each.supervisor]
-        opening = asyncio.create_task(_open(app, backends, sockets[0], began))
+        prepared, engine = planning.result(), backends[0].plan.engine
+        app.metrics.startup.labels("prepare").set(prepared - began)
+        app.attach(backends, engine.api_keys if engine else ())
+        opening = asyncio.create_task(_open(app, backends, sockets[0], began, prepared))
         await asyncio.wait([signalled, *supervising], return_when=asyncio.FIRST_COMPLETED)
         opening.cancel()
         failed = [] if signalled.done() else [task for task in supervising if task.done()]
@@ -88,15 +100,14 @@ async def _serve(
 
 
 async def _open(
-    app: App, backends: Sequence[Backend], listener: socket.socket, began: float
+    app: "App", backends: Sequence[Backend], listener: socket.socket, began: float, prepared: float
 ) -> None:
-    loading = time.monotonic()
     for backend in backends:
         if backend.supervisor and not await backend.supervisor.ready():
             return
     app.started = True
     now = time.monotonic()
-    app.metrics.startup.labels("load").set(now - loading)
+    app.metrics.startup.labels("load").set(now - prepared)
     app.metrics.startup.labels("total").set(now - began)
     gc.freeze()  # what exists now lives for ever, so spare each full collection the walk
 
@@ -126,7 +137,7 @@ def _example(backend: Backend) -> str:
     return '{"input": "Hello!"}'
 
 
-async def _drain(app: App, seconds: float, signals: asyncio.Queue[int]) -> None:
+async def _drain(app: "App", seconds: float, signals: asyncio.Queue[int]) -> None:
     log.info("Stopping. Accepted requests have %g s to finish; a second signal ends them.", seconds)
     drained, again = asyncio.create_task(app.drain()), asyncio.create_task(signals.get())
     await asyncio.wait([drained, again], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)

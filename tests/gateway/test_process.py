@@ -3,6 +3,7 @@
 import shutil
 import socket
 import subprocess
+import sys
 
 import psutil
 import pytest
@@ -52,3 +53,8 @@ def test_as_pid_1_it_reaps_orphans_and_stops_on_sigterm(tmp_path):
         assert gateway.post("/invocations", chat("hello")).status == 200
         init.terminate()
         assert gateway.process.wait(30) == 0
+
+
+def test_the_engine_can_be_started_before_aiohttp_is_imported():
+    code = "import sys, llama_gateway.server; sys.exit('aiohttp' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -9,7 +9,6 @@ from llama_gateway.plans import BackendPlan
 from llama_gateway.proxy.admission.queue import Capacity, Queue
 from llama_gateway.proxy.admission.ticket import Ticket
 from llama_gateway.proxy.clients.engine import EngineClient
-from llama_gateway.proxy.clients.general import GeneralClient
 from llama_gateway.proxy.clients.types import Client
 from llama_gateway.proxy.llama import Engine
 from llama_gateway.proxy.suspects import Suspects
@@ -115,5 +114,7 @@ class Backend:
 def _client(plan: BackendPlan, settings: Settings) -> Client:
     if plan.engine:
         return EngineClient(plan.address)
+    from llama_gateway.proxy.clients.general import GeneralClient  # an engine starts sooner without
+
     patience = settings.stall_timeout * COMPUTING_GRACE  # a URL has no watchdog
     return GeneralClient(plan.address, read_timeout=None if plan.launch else patience)
