@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from llama_gateway.config import load_config
+from llama_gateway.planning import plan_backends
 from llama_gateway.settings import Settings, load_settings, reference_table
 from llama_supervisor.errors import StartupError
 
@@ -73,3 +74,14 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, words):
     (file := tmp_path / "gateway.toml").write_text(text)
     with pytest.raises(StartupError, match=f"gateway.toml.*{words}"):
         load_config(str(file))
+
+
+@pytest.mark.parametrize("key", ["", " \n", "one\ntwo"])
+def test_a_urls_key_must_be_one_line(tmp_path, monkeypatch, key):
+    config = tmp_path / "gateway.toml"
+    config.write_text(
+        '[backends.a]\nurl = "http://127.0.0.1:1"\nroutes = ["/a"]\napi_key_env = "A_KEY"\n'
+    )
+    monkeypatch.setenv("A_KEY", key)
+    with pytest.raises(StartupError, match="A_KEY, which is not set to one line"):
+        plan_backends([], load_settings({"LLAMA_GATEWAY_CONFIG": str(config)}), str(tmp_path))
