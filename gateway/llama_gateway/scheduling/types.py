@@ -1,0 +1,60 @@
+"""What the scheduler is told of a request and of a backend."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+MEDIA_TOKENS = 1024  # A guess for one image or clip, since only the projector knows.
+CHARS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Capacity:
+    slots: int = 1
+    context: int = 0  # The tokens that one request may hold, or 0 if that is unknown.
+    shared_tokens: int | None = None  # The size of the KV cache, where the slots share one.
+    placing: bool = False  # Whether the gateway chooses each request's slot.
+
+
+@dataclass(frozen=True, slots=True)
+class Demand:
+    """What a request will take of a backend, judged from its body."""
+
+    slots: int = 1
+    choices: int = 1  # For each prompt.
+    prompt: int = 0  # Tokens in all its prompts, estimated or counted.
+    limit: int | None = 0  # The most tokens that each slot may generate. None is unlimited.
+    exhaustive: bool = False  # It will generate all of `limit`.
+    media: int = 0  # Images and clips.
+    text: str = ""
+    prefix: tuple[int, ...] = ()  # From `prefix_of`. Empty if it can share no cached prompt.
+    placeable: bool = False  # The gateway can tell the engine which slot to use.
+
+
+class Isolation(Enum):
+    """How long a request runs alone, so that a crash which it causes harms no other."""
+
+    NONE = auto()
+    BRIEF = auto()  # Until shortly after its first token.
+    FULL = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """One request for a slot. A replay has a new ticket with the same arrival time."""
+
+    demand: Demand
+    arrived: float
+    deadline: float | None = None
+    streaming: bool = False  # The deadline is then for the first token.
+    reports_progress: bool = True  # False where the backend sends its answer whole.
+    bulk: bool = False  # One item of a batch, which yields to other callers.
+    accepted: bool = False  # It was let in before, so a full queue does not refuse it.
+    isolation: Isolation = Isolation.NONE
+    least_answer: int = 0  # Tokens to reserve at least, after it overflowed a shared cache.
+
+
+class Outcome(Enum):
+    FINISHED = auto()
+    FAILED = auto()  # It was refused, or the backend ended it with an error.
+    CANCELLED = auto()  # The gateway closed the connection before the answer ended.
+    ABANDONED = auto()  # Cancelled because its caller hung up with nothing received.
