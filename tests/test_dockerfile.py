@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from llama_supervisor.engine.build import PINNED_COMMIT
+from llama_supervisor.binary.build import PINNED_COMMIT
 
 DOCKERFILE = Path(__file__).parents[1] / "docker/Dockerfile"
 

@@ -64,7 +64,7 @@ def _serve(arguments: list[str]) -> int:
 
     from llama_gateway.listeners import listen, socket_folder
     from llama_gateway.plans import start_planner
-    from llama_supervisor.engine.listen import listen_address
+    from llama_supervisor.flags.listen import listen_address
     from llama_supervisor.process.lifetime import signal_group
 
     settings = load_settings(os.environ)
@@ -86,8 +86,8 @@ def _plan(arguments: list[str]) -> int:
     import shlex
 
     from llama_gateway.planning import plan_backends
-    from llama_supervisor.engine.describe import describe
-    from llama_supervisor.engine.listen import listen_address
+    from llama_supervisor.flags.listen import listen_address
+    from llama_supervisor.plan.describe import describe
 
     settings = load_settings(os.environ)
     host, port = listen_address(arguments, os.environ)
@@ -116,11 +116,11 @@ def _engine(arguments: list[str]) -> int:
     build.add_argument("--cuda-arch", metavar="LIST", help="build for CUDA, such as '80;86;89'")
     options = parser.parse_args(arguments)
     if options.action == "install":
-        from llama_supervisor.engine.install import install_engine
+        from llama_supervisor.binary.install import install_engine
 
         print(install_engine())
     else:
-        from llama_supervisor.engine.build import build_engine
+        from llama_supervisor.binary.build import build_engine
 
         print(build_engine(options.ref, options.source, options.cuda_arch))
     return 0

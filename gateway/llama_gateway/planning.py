@@ -9,10 +9,15 @@ from llama_gateway.config import BackendConfig, load_config
 from llama_gateway.plans import BackendPlan
 from llama_gateway.proxy.routes import PRIMARY, ROUTES, Api, Encoding, Route
 from llama_gateway.settings import Settings
-from llama_supervisor.engine.prepare import prepare_engines
-from llama_supervisor.engine.types import EnginePlan, EngineRequest
 from llama_supervisor.errors import StartupError
 from llama_supervisor.launch import LaunchPlan
+from llama_supervisor.machine import read_machine
+from llama_supervisor.plan.resolve import resolve_engines
+from llama_supervisor.plan.size import plan_engines
+from llama_supervisor.plan.types import EnginePlan, EngineSpec
+
+GATEWAY_ALLOWANCE = 192 << 20
+COMMAND_ALLOWANCE = 512 << 20  # for each backend that is not an engine
 
 
 def plan_backends(arguments: Sequence[str], settings: Settings, sockets: str) -> list[BackendPlan]:
@@ -23,12 +28,17 @@ def plan_backends(arguments: Sequence[str], settings: Settings, sockets: str) ->
     others = [_other_plan(each, environ, sockets, ports) for each in configs if not each.model]
     models = [each for each in configs if each.model]
 
-    requests = [EngineRequest(PRIMARY, tuple(arguments), environ, f"{sockets}/{PRIMARY}.sock")]
+    requests = [EngineSpec(PRIMARY, tuple(arguments), environ)]
     for each in models:
         own = (_model_reference(each), *each.arguments)
-        requests.append(EngineRequest(each.name, own, environ, _socket(sockets, each), False))
+        requests.append(EngineSpec(each.name, own, environ, False))
     commands = sum(plan.launch is not None for plan in others)
-    primary, *engines = prepare_engines(requests, settings.engine, commands)
+    resolved = resolve_engines(requests, settings.engine)
+    machine = read_machine()
+    allowances = GATEWAY_ALLOWANCE + commands * COMMAND_ALLOWANCE
+    available = None if machine.memory is None else machine.memory - allowances
+    paths = [f"{sockets}/{each.name}.sock" for each in resolved]
+    primary, *engines = plan_engines(resolved, paths, machine, available)
 
     plans = [_engine_plan(PRIMARY, primary, ())]
     for each, engine in zip(models, engines, strict=True):

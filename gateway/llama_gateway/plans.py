@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llama_gateway.proxy.routes import Route
-from llama_supervisor.engine.types import EnginePlan
 from llama_supervisor.errors import StartupError
 from llama_supervisor.launch import LaunchPlan
+from llama_supervisor.plan.types import EnginePlan
 from llama_supervisor.process.exits import explain_exit
 from llama_supervisor.process.lifetime import die_with_parent
 

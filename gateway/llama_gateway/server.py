@@ -21,7 +21,7 @@ from llama_gateway.plans import await_plans
 from llama_gateway.proxy.backend import Backend
 from llama_gateway.proxy.buffers import buffer_limit
 from llama_gateway.settings import Settings
-from llama_supervisor.engine.machine import read_machine
+from llama_supervisor.machine import read_machine
 from llama_supervisor.process.lifetime import reap_orphans, signal_group
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ import gguf
 import numpy as np
 import pytest
 
-from llama_supervisor.engine.find import find_engine
-from llama_supervisor.engine.probe import probe_engine
+from llama_supervisor.binary.find import find_engine
+from llama_supervisor.binary.probe import probe_engine
 from tests.support.conversions import finish
 from tests.support.gateway import COMMAND, clean_environ, running_gateway
 from tests.support.real_models import chat_model, embedding_model

@@ -20,7 +20,7 @@ from pathlib import Path
 @contextmanager
 def gateway_on_fake(folder, *arguments, env=None, **options):
     """A real gateway whose engine is this fake. `gateway.journal()` lists what it was sent."""
-    from llama_supervisor.engine.find import find_engine
+    from llama_supervisor.binary.find import find_engine
     from tests.support.gateway import running_gateway
     from tests.support.real_models import chat_model
 

@@ -12,7 +12,7 @@ from llama_gateway.proxy.admission.queue import Capacity, Queue
 from llama_gateway.proxy.routes import Api
 from llama_gateway.proxy.types import Call, Features
 from llama_gateway.proxy.upstream import Upstream
-from llama_supervisor.engine.types import EnginePlan
+from llama_supervisor.plan.types import EnginePlan
 
 _TEMPLATE_TOKENS = 128  # an allowance for what a template adds, where we cannot apply it
 _BUSY_POLL_SECONDS = 2  # any faster, and the engine never notices that a caller has left

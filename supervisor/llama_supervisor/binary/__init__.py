@@ -1,0 +1,1 @@
+"""Find, install, build and probe llama-server."""

@@ -1,0 +1,85 @@
+"""A pinned llama-server from conda-forge, for machines that have none."""
+
+import logging
+import os
+import sys
+from pathlib import Path
+
+from llama_supervisor.binary.gpu import find_nvidia
+from llama_supervisor.cache import cache_dir, ensure
+from llama_supervisor.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+PINNED_VERSION = "9222"
+CHANNEL = "conda-forge"
+
+
+def install_engine() -> Path:
+    """Return the cached engine for this machine, installing it first if need be."""
+    builds = wanted_builds(sys.platform, find_nvidia(os.environ) is not None)
+    name = f"conda-{PINNED_VERSION}-{os.uname().machine}-{builds[0].strip('*') or sys.platform}"
+    prefix = cache_dir() / "engines" / name
+    binary = ensure(prefix, lambda partial: _install(builds, partial, prefix)) / "bin/llama-server"
+    if not binary.exists():
+        raise StartupError(f"{binary} is missing. Delete {prefix} to have it installed again.")
+    return binary
+
+
+def wanted_builds(platform: str, has_gpu: bool) -> list[str]:
+    """Patterns for conda's build names, best first. The solver picks x86-64 or ARM64."""
+    if platform != "linux":
+        return ["*"]
+    return ["cuda*", "cpu*"] if has_gpu else ["cpu*"]
+
+
+def _install(builds: list[str], partial: Path, prefix: Path) -> None:
+    import asyncio
+
+    log.info("Installing llama.cpp b%s from %s. This happens once.", PINNED_VERSION, CHANNEL)
+    try:
+        asyncio.run(_solve_and_link(builds, partial, prefix))
+    except Exception as error:  # rattler's errors share no narrower base
+        raise StartupError(
+            f"No llama-server was found, and installing one from {CHANNEL} failed: "
+            f"{' '.join(str(error).split())[:300]}\n"
+            "Without a network, install llama.cpp by other means and put llama-server on PATH or "
+            "name it in LLAMA_GATEWAY_ENGINE, or compile a copy of its source with "
+            "`llama-gateway engine build --source DIR`."
+        ) from None
+    log.info("Installed the engine in %s", prefix)
+
+
+async def _solve_and_link(builds: list[str], partial: Path, prefix: Path) -> None:
+    import tempfile
+
+    import rattler
+    from rattler.exceptions import SolverError
+
+    # Inside the partial prefix, so that an interrupted install leaves no downloads behind.
+    partial.mkdir()
+    with tempfile.TemporaryDirectory(dir=partial) as downloads:
+        gateway = rattler.Gateway(cache_dir=Path(downloads, "index"))
+        for build in builds:
+            try:
+                records = await rattler.solve(
+                    [CHANNEL],
+                    [f"llama.cpp =={PINNED_VERSION} {build}"],
+                    gateway=gateway,
+                    virtual_packages=rattler.VirtualPackage.detect(),
+                )
+                break
+            except SolverError:
+                if build == builds[-1]:
+                    raise
+                log.warning("%s has no CUDA build for this driver. Taking the CPU one.", CHANNEL)
+        megabytes = sum(record.size or 0 for record in records) / 1e6
+        log.info("Downloading %d packages, %.0f MB", len(records), megabytes)
+        await rattler.install(
+            records,
+            partial,
+            cache_dir=Path(downloads, "packages"),
+            alternative_target_prefix=prefix,
+            execute_link_scripts=False,
+            show_progress=sys.stderr.isatty(),
+        )

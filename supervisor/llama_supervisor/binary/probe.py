@@ -1,0 +1,159 @@
+"""What an engine binary can do here. It is asked once, and later starts read the answer."""
+
+import hashlib
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llama_supervisor.binary.gpu import Nvidia
+from llama_supervisor.cache import cache_dir
+from llama_supervisor.errors import StartupError
+from llama_supervisor.flags.options import Options, parse_help
+from llama_supervisor.machine import cpu_flags
+
+# The engine logs its features and devices only once it starts to serve. Nothing can be read or
+# bound below /dev/null, so this start ends right after.
+_DOOMED_START = ("--model", "/dev/null/model", "--host", "/dev/null/.sock", "--verbosity", "4")
+_SECONDS = 120  # a first start from a cold network disk, with CUDA's libraries, is slow
+_SEPARATOR = "\0"
+_GPU = re.compile(r"- (?:CUDA|ROCm|Vulkan|SYCL|MUSA|MTL|Metal)\d* *:.*\((\d+) MiB, \d+ MiB free\)")
+_DEVICE = re.compile(r"- (\S+) *:.*\(\d+ MiB, \d+ MiB free\)")
+_CUDA_ERROR = re.compile(r"failed to initialize CUDA: (.*)")
+_AMI = (
+    "On SageMaker, set the production variant's InferenceAmiVersion to one with a newer driver, "
+    "such as al2023-ami-sagemaker-inference-gpu-4-1. Elsewhere, update the host's driver."
+)
+# Linux's name for each set of vector instructions that matters, and the engine's.
+_VECTOR_SETS = {"avx": "AVX", "avx2": "AVX2", "avx512f": "AVX512", "asimddp": "DOTPROD"}
+
+
+@dataclass(frozen=True)
+class EngineBinary:
+    path: Path
+    options: Options
+    features: frozenset[str] = frozenset()  # empty where the engine did not tell
+    gpu_memory: int = 0  # bytes, over the GPUs that it can use
+    cuda_error: str | None = None  # why a CUDA build has no GPU
+    cpu_only: bool = False  # it listed its devices, and there is no other
+
+
+def probe_engine(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> EngineBinary:
+    entry = _cache_entry(path, env, nvidia)
+    if entry:
+        with suppress(OSError, ValueError):
+            usage, start_log = entry.read_text(encoding="utf-8").split(_SEPARATOR)
+            return read_engine(path, usage, start_log)
+    usage = _run(path, env, "--help")
+    _require_server(path, usage)
+    start_log = _run(path, env, *_DOOMED_START)
+    engine = read_engine(path, usage, start_log)
+    if entry and not (nvidia and engine.cuda_error):  # a driver's failure may pass
+        with suppress(OSError):
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            partial = entry.with_suffix(f".{os.getpid()}")
+            partial.write_text(usage + _SEPARATOR + start_log, encoding="utf-8")
+            partial.replace(entry)
+    return engine
+
+
+def read_engine(path: Path, usage: str, start_log: str) -> EngineBinary:
+    system_info = "".join(re.findall(r"system_info:.*", start_log))
+    gpu_memory = sum(int(mib) << 20 for mib in _GPU.findall(start_log))
+    cuda_error = None
+    if failure := _CUDA_ERROR.search(start_log):
+        cuda_error = failure[1].strip()
+    elif not gpu_memory and _has_cuda_library(path):
+        cuda_error = "the engine's CUDA library did not load, or found no device"
+    features = frozenset(re.findall(r"(\w+) = 1\b", system_info.partition("|")[2]))
+    cpu_only = set(_DEVICE.findall(start_log)) - {"BLAS"} == {"CPU"}
+    return EngineBinary(
+        path, Options(parse_help(usage)), features, gpu_memory, cuda_error, cpu_only
+    )
+
+
+def shortcomings(
+    engine: EngineBinary, cpu_features: frozenset[str], nvidia: Nvidia | None
+) -> list[str]:
+    """What this machine has that the engine leaves unused."""
+    if engine.gpu_memory:
+        return []
+    found = []
+    if nvidia and engine.cuda_error:
+        tried = ", even with CUDA's compatibility libraries" if nvidia.compatibility else ""
+        found.append(
+            f"The GPU cannot be used with driver {nvidia.driver or 'of unknown version'}{tried}: "
+            f"{engine.cuda_error}. The model runs on the CPU. {_AMI}"
+        )
+    elif nvidia:
+        found.append(
+            f"This machine has an NVIDIA GPU, but {engine.path} was built without CUDA. "
+            "Use the CUDA image, or run `llama-gateway engine build --cuda-arch native`."
+        )
+    elif engine.cuda_error:
+        found.append(
+            f"The engine was built for CUDA, but no GPU is visible: {engine.cuda_error}. The model "
+            "runs on the CPU. Give the container a GPU (`docker run --gpus all`). On SageMaker, "
+            "use a GPU instance type and a recent InferenceAmiVersion."
+        )
+    lacking = [
+        n for flag, n in _VECTOR_SETS.items() if flag in cpu_features and n not in engine.features
+    ]
+    if lacking and engine.features:
+        found.append(
+            f"{engine.path} does not use this CPU's {', '.join(lacking)} instructions, so it runs "
+            "slower than it could. `llama-gateway engine build` compiles an engine that does."
+        )
+    return found
+
+
+def _has_cuda_library(path: Path) -> bool:
+    folder = path.resolve().parent
+    return any((each / "libggml-cuda.so").exists() for each in (folder, folder.parent / "lib"))
+
+
+def _cache_entry(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> Path | None:
+    """The machine is part of the key, since a build may choose its libraries as it starts."""
+    status = path.stat()
+    binary = (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    steering = sorted(i for i in env.items() if i[0].startswith(("CUDA_", "GGML_", "LD_")))
+    key = repr((binary, sorted(cpu_flags()), nvidia, steering))
+    try:
+        return cache_dir() / "probes" / hashlib.sha256(key.encode()).hexdigest()[:24]
+    except StartupError:  # a local engine and a local model need no cache
+        return None
+
+
+def _run(path: Path, env: Mapping[str, str], *arguments: str) -> str:
+    import subprocess
+
+    try:
+        done = subprocess.run(
+            [path, *arguments],
+            env=env,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SECONDS,
+            check=False,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise StartupError(
+            f"Cannot run the engine {path}: {error}. "
+            "Set LLAMA_GATEWAY_ENGINE to a llama-server that was built for this machine."
+        ) from None
+    # Log lines come first, where they cannot be taken for the last option's help.
+    output = (done.stderr + b"\n" + done.stdout).decode(errors="replace").replace(_SEPARATOR, "")
+    return output + (f"\nEnded by signal {-done.returncode}." if done.returncode < 0 else "")
+
+
+def _require_server(path: Path, usage: str) -> None:
+    options = Options(parse_help(usage))
+    if "--model" in options and "--host" in options:
+        return
+    said = " ".join(usage.split())[-300:] or "nothing"
+    remedy = "Set LLAMA_GATEWAY_ENGINE to a llama-server that was built for this machine."
+    if "libcuda" in usage:
+        remedy = f"It needs an NVIDIA GPU and its driver. {_AMI}"
+    raise StartupError(f"`{path} --help` did not list llama-server's options: {said}\n{remedy}")

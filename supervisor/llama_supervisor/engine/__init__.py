@@ -1,1 +1,0 @@
-"""From model files and settings to the engine's command line."""

@@ -1,0 +1,1 @@
+"""Turn the user's variables and arguments into checked llama-server flags."""

@@ -1,0 +1,1 @@
+"""Combine model files, flags and memory into the command that starts an engine."""

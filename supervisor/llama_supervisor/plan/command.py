@@ -1,0 +1,161 @@
+"""Settings, files and sizes, joined into one command. Nothing here does I/O."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from llama_supervisor.flags.read import ENGINE_PREFIX, SAGEMAKER_PREFIXES, EngineFlags
+from llama_supervisor.flags.values import COMMA_LISTS, REPEATABLE, Setting
+from llama_supervisor.launch import LaunchPlan
+from llama_supervisor.models.types import ModelFiles
+from llama_supervisor.plan import memory
+from llama_supervisor.plan.model_flags import modes
+from llama_supervisor.plan.slots import is_unified, padded, slot_count
+from llama_supervisor.plan.types import Choice, EnginePlan, ResolvedEngine
+
+MASK = "***"
+# Any user can read a process's arguments, so these travel in the engine's environment.
+SECRETS = ("--api-key", "--hf-token", "--model-url", "--mmproj-url", "--mcp-servers-json")
+
+# The gateway listens and reads key files itself, and cannot do without the engine's metrics.
+_TAKEN_OVER = ("--host", "--port", "--reuse-port", "--metrics", "--api-key", "--api-key-file")
+# AIP_MODE and LLAMA_SERVER_ROUTER_PORT change how the engine listens.
+_HIDDEN = (*SAGEMAKER_PREFIXES, ENGINE_PREFIX, "LLAMA_API_KEY", "AIP_", "LLAMA_SERVER_ROUTER_")
+# The engine zeroes its whole KV cache as it starts, which small pages make several times slower.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_SPARE_THREADS = 4  # for health checks, scrapes and connections that are closing
+
+
+def engine_environment(environ: Mapping[str, str]) -> dict[str, str]:
+    """The engine gets its settings from the plan alone."""
+    return _HUGE_PAGES | {k: v for k, v in environ.items() if not k.startswith(_HIDDEN)}
+
+
+def build_plan(
+    engine: ResolvedEngine, socket: str, defaults: Sequence[Choice], promised: int = 0
+) -> EnginePlan:
+    """`defaults` apply only where the user set nothing. `promised` is the engine's memory."""
+    flags, files, api_keys = engine.flags, engine.files, engine.api_keys
+    command = _Command(flags)
+    command.offer(*defaults)
+    planned = EngineFlags(flags.options, command.given)
+    slots = slot_count(planned)
+    connections = 2 * slots + 16
+    if (asked := planned.number("--threads-http") or 0) > 0:
+        connections = max(1, min(connections, asked - 1))
+    why = f"above the {connections} connections that the gateway may hold"
+    command.offer(
+        Choice("--threads-http", (str(connections + _SPARE_THREADS),), why),
+        Choice("--host", (socket,), "a private socket, which only the gateway reaches"),
+        Choice("--metrics", (), "the gateway's /metrics and its watchdog read them"),
+    )
+    if api_keys:
+        origins = map(flags.origin, filter(flags.on, ("--api-key", "--api-key-file")))
+        why = f"set by {', '.join(origins)}"
+        command.offer(Choice("--api-key", tuple(map(_quoted, api_keys)), why))
+
+    arguments, secrets, choices = command.render()
+    declared = {option.variable for option in flags.options} - {"HF_TOKEN"}
+    env = {name: value for name, value in engine.env.items() if name not in declared} | secrets
+    shared, pool, context = _cache(planned, files)
+    embeds, reranks = modes(flags, files.model)
+    return EnginePlan(
+        launch=LaunchPlan((str(engine.binary.path), *arguments), env, socket),
+        files=files,
+        choices=tuple(choices),
+        shared_cache=shared,
+        cache_tokens=pool if shared and pool != context else None,
+        connections=connections,
+        embeds=embeds,
+        reranks=reranks,
+        api_keys=api_keys,
+        slots=slots,
+        context=context,
+        places_requests=slots > 1 and not shared and _can_place(planned),
+        memory=promised,
+    )
+
+
+def _can_place(planned: EngineFlags) -> bool:
+    """Whether naming a request's slot loses no cached prompt, and overrules no wish of the user's.
+
+    Only newer engines, known here by a flag of their age, save and restore a named slot's prompt.
+    """
+    return (
+        "--kv-unified-per-slot" in planned.options
+        and planned.number("--cache-ram") != 0
+        and not any(map(planned.get, ("--slot-save-path", "--slot-prompt-similarity")))
+    )
+
+
+class _Command:
+    """The user's settings, and the gateway's choices for what they leave open."""
+
+    def __init__(self, user: EngineFlags) -> None:
+        self._options = user.options
+        self.given = {o: s for o, s in user.given.items() if not _is_taken_over(s)}
+        self._reasons = {o: f"set by {s.origin}" for o, s in self.given.items()}
+
+    def offer(self, *choices: Choice) -> None:
+        for choice in choices:
+            if (option := self._options.get(choice.flag)) is None:
+                continue  # an engine from before that flag
+            if (own := self.given.get(option)) is None:
+                self.given[option] = Setting(option, "", choice.values, name=choice.flag)
+                self._reasons[option] = choice.reason
+            elif choice.flag == "--ctx-size":  # the user's figure, multiplied for the slots
+                self.given[option] = replace(own, values=choice.values)
+                self._reasons[option] = f"{choice.reason} by {own.origin}"
+
+    def render(self) -> tuple[list[str], dict[str, str], list[Choice]]:
+        """The arguments, the variables that carry secrets, and both as `plan` shows them."""
+        arguments, secrets, choices = [], {}, []
+        for option, setting in self.given.items():
+            secret = option.among(SECRETS)
+            for values in _occurrences(setting):
+                if secret and option.variable:
+                    secrets[option.variable] = values[0]
+                else:
+                    arguments += [setting.flag, *values]
+                shown = (MASK,) if secret else values
+                choices.append(Choice(setting.flag, shown, self._reasons[option]))
+        return arguments, secrets, choices
+
+
+def _is_taken_over(setting: Setting) -> bool:
+    if setting.option.flag == "--threads-http":
+        return int(setting.values[0]) < 1  # which asks for a default
+    return setting.option.among(_TAKEN_OVER)
+
+
+def _occurrences(setting: Setting) -> list[tuple[str, ...]]:
+    """The values after each use of the setting's flag."""
+    if setting.option.among(COMMA_LISTS):
+        return [(",".join(setting.values),)]
+    if setting.option.among(REPEATABLE):
+        return [(value,) for value in setting.values]
+    return [setting.values]
+
+
+def _quoted(key: str) -> str:
+    """A key as one field of the engine's comma-separated list."""
+    return '"{}"'.format(key.replace('"', '""')) if "," in key or key.startswith('"') else key
+
+
+def _cache(planned: EngineFlags, files: ModelFiles) -> tuple[bool, int | None, int | None]:
+    """What the engine makes of its flags: whether slots share, the total, and one request's part.
+
+    The sizes are None where the engine will choose them.
+    """
+    slots, unified = slot_count(planned), is_unified(planned)
+    trained = memory.trained_context(files.model, planned)
+    per_slot = max(planned.number("--kv-unified-per-slot") or 0, 0)
+    total = planned.number("--ctx-size")
+    if total is None and per_slot:
+        total = per_slot * slots
+    elif not total and (unified or slots == 1):
+        total = trained
+    shared = unified and not (files.model and memory.is_encoder(files.model))
+    if not total:
+        return shared, None, None
+    part = padded(total) if unified else padded(padded(total) // slots)
+    return shared, padded(total), min(filter(None, (part, per_slot, trained)))

@@ -1,0 +1,68 @@
+"""The slow half of planning: find and probe the engine, check the flags, and fetch the models.
+
+Downloads and conversions take minutes and import heavy libraries, so this runs in a child process.
+"""
+
+import logging
+from collections.abc import Sequence
+
+from llama_supervisor.binary.find import find_engine
+from llama_supervisor.binary.gpu import find_nvidia, library_path
+from llama_supervisor.binary.probe import EngineBinary, probe_engine, shortcomings
+from llama_supervisor.cache import cache_dir
+from llama_supervisor.errors import StartupError
+from llama_supervisor.flags.checks import adapter_bytes, check_config_files, check_flags
+from llama_supervisor.flags.keys import read_api_keys
+from llama_supervisor.flags.read import EngineFlags, read_flags
+from llama_supervisor.flags.sources import model_request, without_sources
+from llama_supervisor.machine import cpu_flags
+from llama_supervisor.models.resolve import resolve_models
+from llama_supervisor.plan.command import engine_environment
+from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
+
+log = logging.getLogger(__name__)
+
+
+def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[ResolvedEngine]:
+    """Resolve each spec, in order. `binary` is the value of LLAMA_GATEWAY_ENGINE."""
+    if not specs:
+        return []
+    environ = specs[0].environ
+    nvidia = find_nvidia(environ)
+    libraries = library_path(nvidia, environ)
+    if nvidia and nvidia.compatibility:
+        log.info("Driver %s is old, so CUDA runs on %s", nvidia.driver, nvidia.compatibility)
+    path = find_engine(binary, environ)
+    probed = probe_engine(path, engine_environment(environ) | libraries, nvidia)
+    check_config_files(probed.options, environ)
+
+    # Check every spec first, so that a typo in one does not wait for another's download.
+    all_flags = [_checked_flags(probed, spec) for spec in specs]
+    all_keys = [read_api_keys(flags) for flags in all_flags]
+    for warning in shortcomings(probed, cpu_flags(), nvidia):
+        log.warning("%s", warning)
+
+    engines = []
+    for spec, flags, keys in zip(specs, all_flags, all_keys, strict=True):
+        files = resolve_models(model_request(flags, spec.environ, spec.primary))
+        flags = without_sources(flags, files)
+        env = engine_environment(spec.environ) | libraries
+        downloads = cache_dir() / "urls" if flags.text("--model-url") else None
+        if downloads:
+            downloads.mkdir(exist_ok=True)
+        adapters = adapter_bytes(flags)
+        engines.append(
+            ResolvedEngine(spec.name, probed, flags, files, env, keys, adapters, downloads)
+        )
+    return engines
+
+
+def _checked_flags(binary: EngineBinary, spec: EngineSpec) -> EngineFlags:
+    try:
+        flags = read_flags(binary.options, spec.arguments, spec.environ if spec.primary else {})
+        check_flags(flags)
+    except StartupError as error:
+        if spec.primary:
+            raise
+        raise StartupError(f"Backend {spec.name}: {error}") from None
+    return flags
