@@ -1,12 +1,20 @@
 """A llama-server that misbehaves on cue, for faults and timing. Run as a script, it is the child.
 
-A chat request's `fake` member holds its cues:
-  name    what the journal calls it
+It plays whichever model it was started for, under the name in `--alias` or else `--model`, and
+several can run at once. With `--embeddings` it gives vectors.
+
+A request's `fake` member holds its cues. An embedding counts as a single token.
+  name    what the journal calls it (default: the path)
   gate    wait for this file to exist before the token numbered `at` (default 0)
   fault   do this before the token numbered `at`: crash, cut, hang, spin, overflow or drop
   times   only the first so many tries meet the fault
   tokens  how many tokens to send, each of `size` bytes
   comment send a keep-alive comment first
+
+A file from `cue_file` is a cue to one model or to all, for as long as it exists:
+  loading /health answers 503
+  broken  exit at the start, with the file's text as the last words
+  cursed  crash on any request for work
 """
 
 import asyncio
@@ -15,27 +23,40 @@ import os
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from urllib.parse import quote
 
 
 @contextmanager
-def gateway_on_fake(folder, *arguments, env=None, **options):
-    """A real gateway whose engine is this fake. `gateway.journal()` lists what it was sent."""
+def gateway_on_fake(folder, *arguments, env=None, model=None, config=None, **options):
+    """A real gateway whose engines are this fake. `gateway.journal()` lists what they were sent.
+
+    `model` is the main model: the chat model by default, and none if it is False. `config` is the
+    text of a TOML file. Models must be real GGUF files, since the gateway reads their headers.
+    """
     from llama_supervisor.binary.find import find_engine
     from tests.support.gateway import running_gateway
     from tests.support.real_models import chat_model
 
     real = find_engine(os.environ.get("LLAMA_GATEWAY_ENGINE"), os.environ)
     engine, journal = folder / "llama-server", folder / "journal"
-    engine.write_text(
-        f'#!/bin/sh\ncase "$*" in *main.sock*) exec "{sys.executable}" "{__file__}" "$@";; '
-        f'--help) exec "{real}" "$@";; esac\n'
-    )
+    # The gateway probes an engine with a start below /dev/null. Silence there spares a real start.
+    engine.write_text(f"""#!/bin/sh
+case "$*" in
+  */dev/null/*) ;;
+  *.sock*) exec "{sys.executable}" "{__file__}" "$@";;
+  *) exec "{real}" "$@";;
+esac
+""")
     engine.chmod(0o755)
     journal.touch()
     own = {"LLAMA_GATEWAY_ENGINE": str(engine), "FAKE_FOLDER": str(folder)}
-    arguments = (chat_model(), "--parallel", 2, *arguments)
+    if config is not None:
+        (folder / "gateway.toml").write_text(config)
+        own["LLAMA_GATEWAY_CONFIG"] = str(folder / "gateway.toml")
+    if model is not False:
+        arguments = (model or chat_model(), "--parallel", 2, *arguments)
     with running_gateway(*arguments, env=own | (env or {}), **options) as gateway:
-        gateway.journal = lambda: [json.loads(line) for line in journal.read_text().splitlines()]
+        gateway.journal = lambda: _entries(journal)
         gateway.seen = lambda name: [each for each in gateway.journal() if each["name"] == name]
         yield gateway
 
@@ -45,18 +66,62 @@ def chat(name, stream=False, **cues):
     return {"messages": messages, "stream": stream, "fake": {"name": name, **cues}}
 
 
+def cue_file(folder, cue, model=None):
+    """The file that gives `cue` to the model of this name, or to every model."""
+    return folder / (cue if model is None else f"{cue}.{quote(model, safe='')}")
+
+
+def _entries(journal):
+    """Only whole lines count, since another engine may be writing the last one."""
+    return [json.loads(line) for line in journal.read_text().split("\n")[:-1]]
+
+
+def _option(*flags):
+    """The last value of a flag, which is the one that llama-server takes."""
+    values = [sys.argv[at + 1] for at, word in enumerate(sys.argv) if word in flags]
+    return values[-1] if values else None
+
+
 def _serve():
     from aiohttp import web
 
     folder = Path(os.environ["FAKE_FOLDER"])
+    model_path = _option("--model", "-m") or "fake"
+    aliases = (_option("--alias", "-a") or Path(model_path).name).split(",")
+    model = aliases[0]
+    embeds = not {"--embeddings", "--embedding"}.isdisjoint(sys.argv)
+
+    def cued(cue):
+        """The cue's file, if this model has been given it."""
+        files = (cue_file(folder, cue, model), cue_file(folder, cue))
+        return next((file for file in files if file.exists()), None)
 
     def note(request, name):
         """Returns how many times this name has now been seen."""
-        entry = {"name": name, "target": request.raw_path, "headers": dict(request.headers)}
-        with (folder / "journal").open("a+") as journal:
-            print(json.dumps(entry), file=journal)
-            journal.seek(0)
-            return sum(json.loads(line)["name"] == name for line in journal)
+        headers = dict(request.headers)
+        entry = {"name": name, "model": model, "target": request.raw_path, "headers": headers}
+        with (folder / "journal").open("ab", buffering=0) as journal:
+            journal.write(json.dumps(entry).encode() + b"\n")
+        if cued("cursed"):
+            os._exit(70)
+        return sum(each["name"] == name for each in _entries(folder / "journal"))
+
+    async def read_cues(request):
+        """Notes the request, and returns its cues without a fault that is used up."""
+        cues = (await request.json()).get("fake", {})
+        tries = note(request, cues.get("name", request.path))
+        return cues if tries <= cues.get("times", tries) else cues | {"fault": None}
+
+    async def wait_and_fail(cues):
+        """The cues that need no stream."""
+        while "gate" in cues and not Path(cues["gate"]).exists():
+            await asyncio.sleep(0.01)
+        if cues.get("fault") == "crash":
+            os._exit(70)
+        if cues.get("fault") == "hang":
+            await asyncio.Event().wait()
+        while cues.get("fault") == "spin":
+            pass
 
     def event(record):
         return b"data: %b\n\n" % json.dumps(record, separators=(",", ":")).encode()
@@ -64,12 +129,11 @@ def _serve():
     def chunk(number, delta, reason=None, **more):
         timings = {"cache_n": 0, "prompt_n": 5, "predicted_n": number, "predicted_ms": 1}
         choice = {"finish_reason": reason, "index": 0, "delta": delta}
-        return event({"choices": [choice], "timings": timings, **more})
+        return event({"choices": [choice], "model": model, "timings": timings, **more})
 
     async def generate(request):
-        cues = (await request.json())["fake"]
-        tries = note(request, cues["name"])
-        fault = cues.get("fault") if tries <= cues.get("times", tries) else None
+        cues = await read_cues(request)
+        fault = cues.get("fault")
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         if cues.get("comment"):
@@ -77,16 +141,10 @@ def _serve():
         count = cues.get("tokens", 3)
         for number in range(count):
             if number == cues.get("at", 0):
-                while "gate" in cues and not Path(cues["gate"]).exists():
-                    await asyncio.sleep(0.01)
+                await wait_and_fail(cues)
                 if fault == "cut":
                     await response.write(b'data: {"choices":[{"fini')
-                if fault in ("crash", "cut"):
                     os._exit(70)
-                if fault == "hang":
-                    await asyncio.Event().wait()
-                while fault == "spin":
-                    pass
                 if fault == "drop":
                     request.transport.close()
                     return response
@@ -99,28 +157,42 @@ def _serve():
         await response.write(chunk(count, {}, "stop", usage=usage) + b"data: [DONE]\n\n")
         return response
 
+    async def embed(request):
+        await wait_and_fail(await read_cues(request))
+        texts = (await request.json())["input"]
+        count = 1 if isinstance(texts, str) else len(texts)
+        data = [{"embedding": [0.6, 0.8], "index": n, "object": "embedding"} for n in range(count)]
+        usage = {"prompt_tokens": 5 * count, "total_tokens": 5 * count}
+        return web.json_response({"model": model, "object": "list", "usage": usage, "data": data})
+
     async def handle(request):
         if request.path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
             return await generate(request)
+        if request.path == "/v1/embeddings" and embeds:
+            return await embed(request)
         if request.path == "/health":
-            return web.Response(status=503 if (folder / "loading").exists() else 200)
+            return web.Response(status=503 if cued("loading") else 200)
         if request.path == "/props":
-            slots = int(sys.argv[sys.argv.index("--parallel") + 1])
-            return web.json_response({"total_slots": slots, "model_alias": "fake"})
-        if request.path in ("/metrics", "/slots", "/v1/models"):
+            slots = int(_option("--parallel", "-np") or 4)
+            props = {"total_slots": slots, "model_alias": model, "model_path": model_path}
+            return web.json_response(props)
+        if request.path == "/v1/models":
+            entry = {"id": model, "aliases": aliases, "object": "model", "owned_by": "llamacpp"}
+            older = {"name": model, "model": model}
+            return web.json_response({"models": [older], "object": "list", "data": [entry]})
+        if request.path in ("/metrics", "/slots"):
             return web.Response(status=501)
         note(request, request.path)
-        if request.path == "/lora-adapters" or (folder / "cursed").exists():
+        if request.path == "/lora-adapters":
             os._exit(70)
         headers = [("Set-Cookie", "a=1"), ("set-cookie", "b=2"), ("Keep-Alive", "timeout=5")]
         return web.Response(body=await request.read(), headers=headers, status=207)
 
     async def main():
-        if (folder / "broken").exists():
-            sys.exit((folder / "broken").read_text())
+        if broken := cued("broken"):
+            sys.exit(broken.read_text())
         server = web.Server(handle, handler_cancellation=True, access_log=None)
-        path = sys.argv[sys.argv.index("--host") + 1]
-        await asyncio.get_running_loop().create_unix_server(server, path)
+        await asyncio.get_running_loop().create_unix_server(server, _option("--host"))
         await asyncio.Event().wait()
 
     asyncio.run(main())

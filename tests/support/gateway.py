@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -107,10 +108,14 @@ class Gateway:
             s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
         )
 
-    def engine(self):
-        """The primary engine's process."""
-        children = psutil.Process(self.process.pid).children()
-        return next(c for c in children if any(a.endswith("main.sock") for a in c.cmdline()))
+    def engine(self, backend="main"):
+        """The process of a backend's engine, known by its socket: NAME.sock or NUMBER-NAME.sock."""
+        socket_name = re.compile(rf"/(\d+-)?{re.escape(backend)}\.sock$")
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):  # Another backend's engine may just have died.
+                if any(map(socket_name.search, child.cmdline())):
+                    return child
+        raise LookupError(f"no engine is running for {backend}")
 
 
 @contextmanager
