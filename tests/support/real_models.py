@@ -4,7 +4,8 @@ from functools import cache
 from pathlib import Path
 
 from llama_supervisor.cache import cache_dir, ensure
-from llama_supervisor.models.convert.cached import DESCRIPTION, converted
+from llama_supervisor.models.convert import convert_checkpoint
+from llama_supervisor.models.listing import CONFIG_FILES
 
 CHAT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -18,14 +19,14 @@ def checkpoint(repo):
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils import disable_progress_bars
 
-    wanted = [*DESCRIPTION, "preprocessor_config.json", "model.safetensors"]
+    wanted = [*CONFIG_FILES, "preprocessor_config.json", "model.safetensors"]
     with disable_progress_bars():
         return Path(snapshot_download(repo, allow_patterns=wanted))
 
 
 @cache
 def chat_model():
-    return converted(checkpoint(CHAT), CHAT)
+    return convert_checkpoint(checkpoint(CHAT), CHAT)
 
 
 def split_chat_model():

@@ -1,5 +1,7 @@
 """The API keys that callers must present, from `--api-key` and `--api-key-file`."""
 
+import json
+
 from llama_supervisor.errors import StartupError
 from llama_supervisor.flags.checks import named_files, split_commas
 from llama_supervisor.flags.read import EngineFlags
@@ -9,8 +11,7 @@ def read_api_keys(flags: EngineFlags) -> tuple[str, ...]:
     keys = [key for value in flags.values("--api-key") for key in split_commas(value)]
     for path in named_files(flags, "--api-key-file"):
         data = path.read_bytes()
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        lines = [line.strip() for line in data.decode(encoding, "replace").splitlines()]
+        lines = map(str.strip, data.decode(json.detect_encoding(data), "replace").splitlines())
         listed = [line for line in lines if line and not line.startswith("#")]
         if not listed or "\0" in "".join(listed):  # going on would leave the endpoint open
             raise StartupError(f"The key file {path} holds no API key. Put one on each line.")

@@ -6,9 +6,10 @@ import re
 import stat
 from pathlib import Path
 
-from llama_supervisor.models.convert.cached import USE_LLAMA_CPP
-
 COPY_AGAIN = "Download or copy it again."
+USE_LLAMA_CPP = (
+    "Use a GGUF release of the model, or make one with llama.cpp's convert_hf_to_gguf.py."
+)
 PEEK_SIZE = 4096
 
 _UNPACK = (

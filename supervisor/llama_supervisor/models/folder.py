@@ -9,8 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from llama_supervisor.models.convert.cached import USE_LLAMA_CPP, is_checkpoint
 from llama_supervisor.models.diagnose import (
+    USE_LLAMA_CPP,
     first_bytes,
     identify_bytes,
     listed,
@@ -19,6 +19,7 @@ from llama_supervisor.models.diagnose import (
 )
 from llama_supervisor.models.files import first_shard, glance
 from llama_supervisor.models.header import MAGIC
+from llama_supervisor.models.listing import is_checkpoint
 from llama_supervisor.models.types import Kind
 
 log = logging.getLogger(__name__)

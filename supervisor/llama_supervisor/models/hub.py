@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
 
@@ -12,19 +13,15 @@ from huggingface_hub import constants
 
 from llama_supervisor.cache import cache_dir, writable
 from llama_supervisor.errors import StartupError
-from llama_supervisor.models.convert.cached import (
-    USE_LLAMA_CPP,
-    check_convertible,
-    converted,
-    is_checkpoint,
-)
-from llama_supervisor.models.diagnose import listed
+from llama_supervisor.models.convert import convert_checkpoint
+from llama_supervisor.models.diagnose import USE_LLAMA_CPP, listed
 from llama_supervisor.models.files import first_shard
 from llama_supervisor.models.hub_client import HubClient, Listing
 from llama_supervisor.models.listing import (
     all_shards,
     checkpoint_files,
     ggufs_by_name,
+    is_checkpoint,
     pick_quant,
     projector_for,
 )
@@ -34,15 +31,15 @@ from llama_supervisor.models.types import Fetched, Kind, ModelRequest
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 10  # seconds for the Hub to answer
-_PATIENCE_WITH_A_COPY = 3
+_TIMEOUT = 10  # seconds for the Hub to answer
+_TIMEOUT_WITH_A_COPY = 3
 
 
 @dataclass(frozen=True)
 class _Choice:
     model: list[str]  # its shards, or a checkpoint's weights
     projector: list[str]
-    description: list[str]  # a checkpoint's other files
+    configs: list[str]  # a checkpoint's other files
 
 
 def fetch_hub(source: HubSource, kind: Kind, request: ModelRequest, projector: bool) -> Fetched:
@@ -57,20 +54,20 @@ def fetch_hub(source: HubSource, kind: Kind, request: ModelRequest, projector: b
                 f"{source.repo} is not in {folders[0]}, and offline mode is on. "
                 "Start once without --offline and HF_HUB_OFFLINE, or give a local file."
             )
-        return _finish(source, *copy)
+        return _fetched(source, *copy)
     client = HubClient(source, request.hf_token)
     if copy is None:
-        listing = retried(lambda: client.listing(_PATIENCE))
+        listing = retried(lambda: client.listing(_TIMEOUT))
     else:
         try:
-            listing = client.listing(_PATIENCE_WITH_A_COPY)
+            listing = client.listing(_TIMEOUT_WITH_A_COPY)
         except (StartupError, Transient) as error:
             log.warning("Using the cached copy of %s. %s", source.repo, error)
-            return _finish(source, *copy)
+            return _fetched(source, *copy)
     choice = choose(listing.names)
     if copy and copy[0].name == listing.commit and copy[1] == choice:
-        return _finish(source, *copy)
-    return _finish(source, _download(client, listing, choice, folders), choice)
+        return _fetched(source, *copy)
+    return _download(client, listing, choice, folders)
 
 
 def _choose(source: HubSource, names: list[str], kind: Kind, projector: bool) -> _Choice:
@@ -89,8 +86,8 @@ def _choose(source: HubSource, names: list[str], kind: Kind, projector: bool) ->
                 f"{repo} has no {source.quant} quantization: it holds safetensors, which the "
                 f"gateway converts to Q8_0 only. Leave out the tag. {USE_LLAMA_CPP}"
             )
-        description, weights = checkpoint_files(names)
-        return _Choice(weights, [], description)
+        configs, weights = checkpoint_files(names)
+        return _Choice(weights, [], configs)
     else:
         wanted = path or ("GGUF projector" if kind is Kind.PROJECTOR else "GGUF model")
         ggufs = ggufs_by_name(names, kind)
@@ -101,9 +98,9 @@ def _choose(source: HubSource, names: list[str], kind: Kind, projector: bool) ->
     return _Choice(all_shards(name, names, repo), companions, [])
 
 
-def _finish(source: HubSource, snapshot: Path, choice: _Choice) -> Fetched:
-    if choice.description:
-        return Fetched(converted(snapshot, source.repo), source.repo)
+def _fetched(source: HubSource, snapshot: Path, choice: _Choice) -> Fetched:
+    if choice.configs:
+        return Fetched(convert_checkpoint(snapshot, source.repo), source.repo)
     projector = snapshot / choice.projector[0] if choice.projector else None
     return Fetched(snapshot / choice.model[0], source.repo, projector)
 
@@ -134,36 +131,30 @@ def _cached_copy(
     return None
 
 
-def _download(client: HubClient, listing: Listing, choice: _Choice, folders: list[Path]) -> Path:
-    source = client.source
-    folder = next(filter(writable, folders), folders[-1])
-    snapshot = folder / "snapshots" / listing.commit
+def _download(client: HubClient, listing: Listing, choice: _Choice, folders: list[Path]) -> Fetched:
+    source, commit = client.source, listing.commit
+    usable = (f for f in folders if writable(f) and writable(f.parent / ".locks" / f.name))
+    folder = next(usable, folders[-1])
+    snapshot = folder / "snapshots" / commit
 
     def fetch(names: list[str], title: str) -> None:
-        blobs = {name: client.download(name, listing.commit, folder / "blobs") for name in names}
-        download_all(title, folder, list(blobs.values()), "HF_HOME")
-        for name, blob in blobs.items():
-            _link(snapshot / name, blob.target)
+        downloads = [client.plan_download(name, commit, folder) for name in names]
+        download_all(title, folder, downloads, "HF_HOME")
+        for name in names:
+            retried(partial(client.download, name, commit, folder.parent))
 
-    if choice.description:
-        fetch(choice.description, f"the description of {source.repo}")
-        check_convertible(snapshot, source.repo)
-    fetch(choice.model + choice.projector, f"{source.repo}/{choice.model[0]}")
-    # Last, so that a start without the Hub is never led to a half-filled snapshot.
-    if source.revision != listing.commit:
-        _replace(_ref(folder, source.revision), lambda new: new.write_text(listing.commit))
-    return snapshot
+    def fetch_weights() -> Path:
+        fetch(choice.model + choice.projector, f"{source.repo}/{choice.model[0]}")
+        # The library would move the ref before it downloads, and an offline start could then
+        # find a half-filled snapshot. So we download by commit, and move the ref last.
+        if source.revision != commit:
+            ref, new = _ref(folder, source.revision), folder / f".{os.urandom(8).hex()}"
+            ref.parent.mkdir(parents=True, exist_ok=True)
+            new.write_text(commit)
+            new.replace(ref)
+        return snapshot
 
-
-def _link(path: Path, blob: Path) -> None:
-    try:
-        _replace(path, lambda new: new.symlink_to(os.path.relpath(blob, path.parent)))
-    except OSError:  # some mounted volumes have no links
-        blob.replace(path)
-
-
-def _replace(path: Path, make: Callable[[Path], object]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    new = path.with_name(f".{os.urandom(8).hex()}")
-    make(new)
-    new.replace(path)
+    if not choice.configs:
+        return _fetched(source, fetch_weights(), choice)
+    fetch(choice.configs, f"the description of {source.repo}")
+    return Fetched(convert_checkpoint(snapshot, source.repo, fetch_weights), source.repo)

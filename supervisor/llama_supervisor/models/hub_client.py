@@ -14,6 +14,7 @@ from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
+from huggingface_hub.file_download import are_symlinks_supported
 from huggingface_hub.utils.tqdm import tqdm
 
 from llama_supervisor.cache import cache_dir, writable
@@ -41,44 +42,47 @@ class HubClient:
         self._api = hub.HfApi(self._endpoint, self._token or False)
         logging.getLogger("httpx2").setLevel(logging.WARNING)  # it logs signed addresses
 
-    def listing(self, patience: float) -> Listing:
+    def listing(self, timeout: float) -> Listing:
         with self._explained():
             info = self._api.model_info(
-                self.source.repo, revision=self.source.revision, timeout=patience
+                self.source.repo, revision=self.source.revision, timeout=timeout
             )
         names = sorted(each.rfilename for each in info.siblings or [])
         # They become paths in the cache.
         names = [name for name in names if not {"", ".."} & set(name.split("/"))]
         return Listing(self._safe(info.sha), names)
 
-    def download(self, name: str, commit: str, blobs: Path) -> Download:
-        """Ask for a file's size and checksum, and return the means to fetch it."""
-        repo = self.source.repo
-        url = hub.hf_hub_url(repo, name, revision=commit, endpoint=self._endpoint)
+    def plan_download(self, name: str, commit: str, folder: Path) -> Download:
+        """Ask for a file's size and checksum. `folder` is the repository's folder in the cache."""
+        url = hub.hf_hub_url(self.source.repo, name, revision=commit, endpoint=self._endpoint)
 
         def describe() -> hub.HfFileMetadata:
             with self._explained():
                 return self._api.get_hf_file_metadata(url=url, timeout=10)
 
-        def fetch(folder: Path, count: Callable[[int], None]) -> Path:
+        def fetch(scratch: Path, count: Callable[[int], None]) -> Path:
+            # The library verifies no checksum, so the file waits outside the cache until we have.
             if not writable(Path(constants.HF_XET_CACHE)):
                 os.environ["HF_XET_CACHE"] = str(cache_dir() / "xet")
-            with self._explained():
-                file = self._api.hf_hub_download(
-                    repo,
-                    name,
-                    revision=commit,
-                    local_dir=folder,
-                    cache_dir=folder,
-                    tqdm_class=_silent_bar(count),
-                )
-            if not _matches(Path(file), etag):
-                raise damaged(f"{name} from {repo}")
-            return Path(file)
+            bar = _silent_bar(count)
+            file = self.download(name, commit, scratch, local_dir=scratch, tqdm_class=bar)
+            if not _matches(file, etag):
+                raise damaged(f"{name} from {self.source.repo}")
+            return file
 
         metadata = retried(describe)
         etag = self._safe(metadata.etag)
-        return Download(blobs / etag, metadata.size or 0, fetch)
+        # On a volume without links, the cache keeps a file's content in the snapshot itself.
+        place = f"blobs/{etag}" if are_symlinks_supported(folder) else f"snapshots/{commit}/{name}"
+        return Download(folder / place, metadata.size or 0, fetch)
+
+    def download(self, name: str, commit: str, cache: Path, **options: Any) -> Path:
+        """Call `hf_hub_download`. If `cache` has the content, the library only links to it."""
+        with self._explained():
+            file = self._api.hf_hub_download(
+                self.source.repo, name, revision=commit, cache_dir=cache, **options
+            )
+        return Path(file)
 
     def _safe(self, identifier: str | None) -> str:
         if not identifier or not _SAFE_NAME.fullmatch(identifier):

@@ -5,11 +5,18 @@ from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from llama_supervisor.errors import StartupError
-from llama_supervisor.models.convert.cached import DESCRIPTION, is_weights
 from llama_supervisor.models.diagnose import listed
 from llama_supervisor.models.files import first_shard, shard_names
 from llama_supervisor.models.types import Kind
 
+# The small files of a safetensors checkpoint, which decide whether it can be converted.
+CONFIG_FILES = (
+    "config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "model.safetensors.index.json",
+)
 _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # the order in which llama-server's --hf-repo tries them
 _COMPANIONS = ("imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q|bf|f|mxfp|nvfp|fp)(\d+)\w*(?=[./-])", re.IGNORECASE)
@@ -60,9 +67,18 @@ def all_shards(name: str, names: Collection[str], store: str) -> list[str]:
     return shards
 
 
+def is_weights(name: str) -> bool:
+    return name.startswith("model") and name.endswith(".safetensors") and "/" not in name
+
+
+def is_checkpoint(names: Collection[str]) -> bool:
+    """Whether a folder with these file names is a safetensors checkpoint."""
+    return "config.json" in names and any(map(is_weights, names))
+
+
 def checkpoint_files(names: Collection[str]) -> tuple[list[str], list[str]]:
-    """The small files that decide whether a checkpoint converts, and its weights."""
-    return [name for name in DESCRIPTION if name in names], sorted(filter(is_weights, names))
+    """Return a checkpoint's configuration files and its weight files."""
+    return [name for name in CONFIG_FILES if name in names], sorted(filter(is_weights, names))
 
 
 def _quant_of(name: str) -> re.Match[str] | None:

@@ -11,7 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from llama_supervisor.errors import StartupError
-from llama_supervisor.models.convert.cached import converted
+from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.files import fits, load_model
 from llama_supervisor.models.folder import Survey, first_of, survey
 from llama_supervisor.models.sources import HubSource, S3Source, Source, parse_hub, parse_source
@@ -159,7 +159,7 @@ class _Resolver:
         if kind is Kind.PROJECTOR:
             raise StartupError(f"{origin} has no projector. {found.why_empty()} Name its file.")
         if checkpoint := found.checkpoint():
-            path = converted(checkpoint, _checkpoint_name(checkpoint))
+            path = convert_checkpoint(checkpoint, _checkpoint_name(checkpoint))
             return load_model(path, f"converted from {checkpoint} ({origin})")
         advice = "" if found.faults else f" {_HOW_TO_NAME_ONE}"
         raise StartupError(f"No model was found. {found.why_empty()}{advice}")

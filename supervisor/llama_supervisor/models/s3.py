@@ -22,12 +22,12 @@ from s3transfer.exceptions import S3DownloadFailedError
 
 from llama_supervisor.cache import cache_dir
 from llama_supervisor.errors import StartupError
-from llama_supervisor.models.convert.cached import check_convertible, converted, is_checkpoint
+from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.diagnose import PEEK_SIZE, listed, not_gguf
 from llama_supervisor.models.files import first_shard, glance, shard_names
 from llama_supervisor.models.folder import first_of
 from llama_supervisor.models.header import MAGIC
-from llama_supervisor.models.listing import all_shards, checkpoint_files
+from llama_supervisor.models.listing import all_shards, checkpoint_files, is_checkpoint
 from llama_supervisor.models.sources import S3Source
 from llama_supervisor.models.transfer import Download, Transient, damaged, download_all, retried
 from llama_supervisor.models.types import Fetched, Kind
@@ -141,10 +141,10 @@ class _Bucket:
     def _without_gguf(self, prefix: str, keys: list[str], kind: Kind) -> Fetched:
         names = [key.removeprefix(prefix) for key in keys]
         if kind is not Kind.PROJECTOR and is_checkpoint(names):
-            description, weights = ([prefix + n for n in part] for part in checkpoint_files(names))
+            configs, weights = ([prefix + n for n in part] for part in checkpoint_files(names))
             name = posixpath.basename(prefix.rstrip("/")) or self._bucket
-            check_convertible(self._download(description), name)
-            path = converted(self._download(description + weights), name)
+            folder = self._download(configs)
+            path = convert_checkpoint(folder, name, lambda: self._download(configs + weights))
             return Fetched(path, path.name)
         for key in keys:
             if key.endswith((".gguf", ".tar.gz", ".zip")) and self._start(key)[:4] != MAGIC:

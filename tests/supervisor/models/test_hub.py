@@ -1,7 +1,7 @@
 import logging
+import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -98,7 +98,7 @@ def test_a_new_commit_downloads_only_what_changed(hub, quants):
 @pytest.mark.parametrize("outage", ["503", "stall"])
 def test_a_cached_model_starts_while_the_hub_is_down(hub, quants, monkeypatch, caplog, outage):
     path = resolve("a/b").model.path
-    monkeypatch.setattr(hub_module, "_PATIENCE_WITH_A_COPY", 0.1)
+    monkeypatch.setattr(hub_module, "_TIMEOUT_WITH_A_COPY", 0.1)
     hub.outage = outage
     assert resolve("a/b").model.path == path
     assert "Using the cached copy" in caplog.text
@@ -169,12 +169,15 @@ def test_too_little_disk_is_found_before_the_download(hub, quants, monkeypatch):
     assert "1.0 kB free" in message and "HF_HOME" in message and not hub.downloads
 
 
+@pytest.mark.filterwarnings("ignore:.*symlinks")
 def test_a_volume_without_links_works(quants, monkeypatch):
     def refuse(*_):
         raise PermissionError
 
-    monkeypatch.setattr(Path, "symlink_to", refuse)
-    assert resolve("a/b").model.metadata["name"] == "m-Q4_K_M"
+    monkeypatch.setattr(os, "symlink", refuse)
+    model = resolve("a/b").model
+    assert model.metadata["name"] == "m-Q4_K_M"
+    assert not list(model.path.parents[2].glob("blobs/*"))  # a second copy would double the disk
 
 
 def test_progress_is_plain_lines(quants, monkeypatch, caplog, capfd):

@@ -1,1 +1,46 @@
-"""Convert the few safetensors checkpoints that we can prove we handle, without torch."""
+"""Convert safetensors checkpoints to GGUF without torch. `convert_checkpoint` is the only entry.
+
+The submodules load NumPy, so they are imported only when the cache cannot answer.
+"""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path, PurePath
+
+from llama_supervisor.cache import cache_dir, ensure
+from llama_supervisor.models.listing import CONFIG_FILES, is_weights
+
+_FORMAT = 1  # raise this when the output changes, so that cached results are made again
+
+
+def convert_checkpoint(
+    folder: Path, name: str, fetch_weights: Callable[[], Path] | None = None
+) -> Path:
+    """Return the checkpoint's Q8_0 GGUF file, converting it unless the cache has it.
+
+    For a remote checkpoint, `folder` holds only the configuration files. `fetch_weights` is called
+    once they prove convertible, and returns the folder of the whole checkpoint.
+    """
+    if fetch_weights:
+        from llama_supervisor.models.convert.llama import check_checkpoint
+
+        check_checkpoint(folder, name)
+        folder = fetch_weights()
+
+    def make(target: Path) -> None:
+        from llama_supervisor.models.convert.llama import write_checkpoint
+
+        write_checkpoint(target, folder, name)
+
+    file_name = f"{PurePath(name).name}-Q8_0.gguf"
+    return ensure(cache_dir() / "converted" / _fingerprint(folder) / file_name, make)
+
+
+def _fingerprint(folder: Path) -> str:
+    """Hash the inputs' paths, sizes and times, because their contents take too long to read."""
+    facts: list[object] = [_FORMAT]
+    for path in sorted(folder.iterdir()):
+        if (path.name in CONFIG_FILES or is_weights(path.name)) and path.exists():
+            status = path.stat()
+            facts.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from gguf.utility import SafetensorsLocal
 from numpy.typing import NDArray
 
 from llama_supervisor.errors import StartupError
-from llama_supervisor.models.convert.cached import is_weights
 from llama_supervisor.models.diagnose import COPY_AGAIN, identify, unreadable
+from llama_supervisor.models.listing import is_weights
 
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
@@ -79,20 +80,17 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 
 def _tensors_in(path: Path) -> dict[str, Tensor]:
     try:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            start = 8 + int.from_bytes(file.read(8), "little")
-            entries = json.loads(file.read(start - 8) if start <= size else b"")
+        size, entries = path.stat().st_size, SafetensorsLocal(path).tensors
     except OSError as error:
         raise StartupError(unreadable(path, error)) from None
     except ValueError:
         fault = identify(path) or f"{path} has a damaged header. {COPY_AGAIN}"
         raise StartupError(fault) from None
-    entries.pop("__metadata__", None)
-    expected = start + max((entry["data_offsets"][1] for entry in entries.values()), default=0)
+    ranges = [entry.data_range for entry in entries.values()]
+    expected = max((each.offset + each.size for each in ranges), default=0)
     if size < expected:
         raise StartupError(f"{path} is cut short: {size:,} of {expected:,} bytes. {COPY_AGAIN}")
     return {
-        name: Tensor(path, start + entry["data_offsets"][0], entry["dtype"], tuple(entry["shape"]))
+        name: Tensor(path, entry.data_range.offset, entry.dtype, entry.shape)
         for name, entry in entries.items()
     }

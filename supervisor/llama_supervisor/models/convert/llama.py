@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,8 +12,10 @@ import numpy as np
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
 from numpy.typing import NDArray
 
-from llama_supervisor.models.convert.checkpoint import Tensor, Unsupported
-from llama_supervisor.models.convert.tokenizer import write_tokenizer
+from llama_supervisor.errors import StartupError
+from llama_supervisor.models.convert.checkpoint import Tensor, Unsupported, read_json, read_tensors
+from llama_supervisor.models.convert.tokenizer import check_tokenizer, write_tokenizer
+from llama_supervisor.models.diagnose import USE_LLAMA_CPP
 from llama_supervisor.models.transfer import Progress, require_space
 
 _Q8_0 = GGMLQuantizationType.Q8_0
@@ -37,6 +39,39 @@ class _Slot:
     target: str
     shape: tuple[int, ...]
     rotary: bool = False
+
+
+def check_checkpoint(folder: Path, name: str) -> dict[str, Any]:
+    """Return the configuration, or refuse the checkpoint. The weights are not read."""
+    with _explained(name):
+        config = check_config(read_json(folder / "config.json"))
+        check_tokenizer(folder)
+    return config
+
+
+def write_checkpoint(target: Path, folder: Path, name: str) -> None:
+    config = check_checkpoint(folder, name)
+    with _explained(name):
+        write_llama(target, folder, config, read_tensors(folder), name)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    """Turn any reason why a checkpoint cannot be converted into one message for the user."""
+    try:
+        yield
+    except Unsupported as error:
+        cause = str(error)
+    except KeyError as error:
+        cause = f"its JSON files lack {error}"
+    except (ArithmeticError, AttributeError, IndexError, TypeError, ValueError) as error:
+        cause = f"its JSON files hold an unexpected value ({error})"
+    else:
+        return
+    raise StartupError(
+        f"{name} is a safetensors checkpoint that the gateway cannot convert: {cause}. "
+        + USE_LLAMA_CPP
+    )
 
 
 def check_config(config: dict[str, Any]) -> dict[str, Any]:
