@@ -1,1 +1,1 @@
-"""What to run, and keeping it running."""
+"""Plan the command for each engine, and keep its process running."""

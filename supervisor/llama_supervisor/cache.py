@@ -1,4 +1,4 @@
-"""Where downloads and builds are kept, and how an entry appears either whole or not at all."""
+"""The cache of downloads and builds. Entries are renamed into place, so none is half written."""
 
 import logging
 import os
@@ -17,10 +17,10 @@ _REMEDY = "Set XDG_CACHE_HOME to a writable folder."
 
 
 def cache_dir() -> Path:
-    """XDG's folder, or a private temporary one where home is missing or read-only."""
+    """Return the XDG cache folder, or a private temporary one if home is missing or read-only."""
     base = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    if not base.is_absolute():  # XDG has a relative value ignored
-        base = Path(os.path.expanduser("~/.cache"))  # noqa: PTH111 (Path's raises without a home)
+    if not base.is_absolute():  # the XDG specification says to ignore a relative path
+        base = Path(os.path.expanduser("~/.cache"))  # noqa: PTH111 (Path raises without a home)
     if base.is_absolute() and writable(base / "llama-gateway"):
         return base / "llama-gateway"
     return _private_temporary_dir()
@@ -63,14 +63,20 @@ def locked(target: Path) -> Iterator[None]:
         raise StartupError(f"Cannot write to {target.parent}. {_REMEDY}")
     lock = FileLock(target.with_name(f".{target.name}.lock"))
     try:
-        lock.acquire(blocking=False)
+        held = lock.acquire(blocking=False)
     except Timeout:
         log.info("Waiting for another process, which is preparing %s", target)
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a small file in one step, so that no reader sees half of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{os.urandom(8).hex()}")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
 
 
 def _private_temporary_dir() -> Path:

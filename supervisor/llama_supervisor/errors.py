@@ -1,5 +1,5 @@
-"""The one error that stops a start."""
+"""The error that stops start-up or the loading of a model."""
 
 
 class StartupError(Exception):
-    """Shown to the operator as it is, without a traceback, so it names the cause and the remedy."""
+    """The operator sees this message without a traceback, so it must name cause and remedy."""

@@ -1,4 +1,4 @@
-"""The CPUs and memory that this process may really use, which the engine never looks at."""
+"""Read the CPUs and memory that this process may use. The engine itself ignores cgroup limits."""
 
 import os
 import re
@@ -11,7 +11,7 @@ ROOT = Path("/")
 
 @dataclass(frozen=True)
 class Machine:
-    """None is unknown, as it is outside Linux."""
+    """A figure is None if it is unknown, as outside Linux. The reasons appear in messages."""
 
     cores: int | None
     cores_reason: str
@@ -38,7 +38,7 @@ def cpu_flags(root: Path = ROOT) -> frozenset[str]:
 
 
 def read(path: Path) -> str:
-    """A system file's text, or nothing where this system has no such file."""
+    """Return a system file's text, or an empty string if this system has no such file."""
     try:
         return path.read_text(errors="replace").strip()
     except OSError:
@@ -46,7 +46,7 @@ def read(path: Path) -> str:
 
 
 def _physical_cores(root: Path, affinity: set[int]) -> int:
-    """A second thread on one core, or one on an efficiency core, slows the others down."""
+    """Hyperthreads and efficiency cores are not counted, because they slow the other threads."""
     fast = _cpu_list(read(root / "sys/devices/cpu_core/cpus"))
     folder = root / "sys/devices/system/cpu"
     cpus = affinity & fast or affinity
@@ -73,9 +73,9 @@ def _memory_limits(root: Path) -> Iterator[int]:
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
-    """This process's group and all above it, in v1 and v2: any of them may hold the limit.
+    """Yield this process's cgroup and its ancestors, v1 or v2, since any may hold the limit.
 
-    A container often has its own group mounted as the top, so that only the last one exists.
+    A container often has its own cgroup mounted as the root, and then only the last path exists.
     """
     for line in read(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)

@@ -5,7 +5,12 @@ from contextlib import closing
 import gguf
 import numpy as np
 
-from llama_supervisor.models.convert.checkpoint import read_json, read_tensors
+from llama_supervisor.models.convert.checkpoint import (
+    FLOAT_TYPES,
+    load_tensor,
+    read_json,
+    read_tensors,
+)
 from llama_supervisor.models.convert.llama import check_config, write_llama
 from llama_supervisor.models.convert.tokenizer import vocabulary
 
@@ -38,8 +43,10 @@ def write_bert(folder, target):
     head = {"pooler.dense": "cls", "classifier": "cls.output"}
     for name, tensor in tensors.items():
         stem, _, suffix = name.rpartition(".")
-        if tensor.is_float and (reranks or stem not in head):
-            writer.add_tensor(f"{head.get(stem) or names.get_name(stem)}.{suffix}", tensor.load())
+        if tensor.dtype in FLOAT_TYPES and (reranks or stem not in head):
+            writer.add_tensor(
+                f"{head.get(stem) or names.get_name(stem)}.{suffix}", load_tensor(tensor)
+            )
     finish(writer)
 
 
@@ -100,7 +107,7 @@ def write_smolvlm_projector(folder, target):
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, vision["num_hidden_layers"])
     for name, tensor in read_tensors(folder).items():
         if name.startswith(("model.vision_model.", "model.connector.")):
-            writer.add_tensor(names.get_name(name, (".weight", ".bias")), tensor.load())
+            writer.add_tensor(names.get_name(name, (".weight", ".bias")), load_tensor(tensor))
     finish(writer)
 
 

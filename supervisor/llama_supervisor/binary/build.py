@@ -24,7 +24,7 @@ PINNED_COMMIT = "0c1e57098bba43ac29e6e3b677cdceebdd22334f"
 
 _MEMORY_PER_JOB = 1536 << 20  # the largest source files take about this much to compile
 _PROGRESS_SECONDS = 10
-_PROGRESS = re.compile(r"\[ *(\d+/\d+|\d+%)\]")  # Ninja's and make's
+_PROGRESS = re.compile(r"\[ *(\d+/\d+|\d+%)\]")  # Ninja prints [3/250] and make prints [ 12%]
 _CUDA_ARCH = re.compile(r"native|all|all-major|\d{2,3}[af]?(-real|-virtual)?")
 _NVCC = "/usr/local/cuda/bin/nvcc"
 
@@ -80,7 +80,7 @@ def cmake_options(cuda_arch: str | None) -> list[str]:
 
 
 def _work_folder(target: Path, origin: Path | str, options: list[str]) -> Path:
-    """CMake cannot reuse a folder that was configured for another source."""
+    """Each source and set of options gets a folder, because CMake cannot reuse another's."""
     key = hashlib.sha256(repr((str(origin), options)).encode()).hexdigest()
     return target.with_name(f"work-{key[:8]}")
 
@@ -138,7 +138,7 @@ def _compile(tree: Path, build: Path, options: list[str]) -> Path:
 
 
 def _run(step: str, command: list[str | Path], advice: str = "") -> list[str]:
-    """Run one step, logging its progress. Returns what llama.cpp's build said of the web UI."""
+    """Run one step, logging its progress. Return the build's messages about the web UI."""
     last_lines: deque[str] = deque(maxlen=20)
     notes = []
     logged = time.monotonic()

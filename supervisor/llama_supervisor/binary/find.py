@@ -1,4 +1,4 @@
-"""Which llama-server to run."""
+"""Choose the llama-server to run: the named one, our build, one on PATH, or a new install."""
 
 import hashlib
 import os
@@ -19,8 +19,8 @@ def find_engine(named: str | None, environ: Mapping[str, str]) -> Path:
     search_path = environ.get("PATH", os.defpath)
     if named:
         return _named_engine(named, search_path)
-    # Whoever compiled an engine meant it to replace the one that they had.
-    with suppress(StartupError):  # with no cache there is no build
+    # Our own build beats PATH, because the user compiled it to replace the engine they had.
+    with suppress(StartupError):  # without a cache folder, nothing can have been built
         if (built := built_engine_path()).exists():
             return built
     if found := shutil.which(NAME, path=search_path):
@@ -29,13 +29,13 @@ def find_engine(named: str | None, environ: Mapping[str, str]) -> Path:
 
 
 def built_engine_path() -> Path:
-    """Named for the CPU, since a home folder may be shared with machines that cannot run it."""
+    """The path depends on the CPU, since machines with different CPUs may share a home folder."""
     cpu = " ".join([os.uname().machine, *sorted(cpu_flags())])
     return cache_dir() / "engines" / f"built-{hashlib.sha256(cpu.encode()).hexdigest()[:8]}" / NAME
 
 
 def _named_engine(named: str, search_path: str) -> Path:
-    path = os.path.expanduser(named)  # noqa: PTH111 (Path's raises without a home)
+    path = os.path.expanduser(named)  # noqa: PTH111 (Path raises without a home)
     for candidate in (path, f"{path}/{NAME}", f"{path}/bin/{NAME}"):
         if found := shutil.which(candidate, path=search_path):
             return Path(found).absolute()

@@ -18,20 +18,20 @@ class Nvidia:
 
 
 def find_nvidia(environ: Mapping[str, str], root: Path = ROOT) -> Nvidia | None:
-    """None unless a GPU has been given to this process. /proc shows the host's to any container."""
+    """Look for a GPU in /dev, because /proc shows the host's driver to containers without one."""
     hidden = environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     if hidden or not any((root / "dev").glob("nvidia[0-9]*")):
         return None
     driver = _version(read(root / "proc/driver/nvidia/version"))
     folder = root / _COMPATIBILITY
     shipped = _version((folder / "libcuda.so.1").resolve().name)
-    # On a newer driver these libraries make CUDA fail.
+    # The compatibility libraries are only for older drivers. On a newer one they make CUDA fail.
     older = driver and shipped and _numbers(driver) < _numbers(shipped)
     return Nvidia(driver, folder if older else None)
 
 
 def library_path(nvidia: Nvidia | None, environ: Mapping[str, str]) -> dict[str, str]:
-    """What to add to the engine's environment."""
+    """Return the variable that makes the engine load the compatibility libraries, if it must."""
     if not (nvidia and nvidia.compatibility):
         return {}
     folders = (str(nvidia.compatibility), environ.get("LD_LIBRARY_PATH"))

@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 from llama_supervisor.binary.gpu import find_nvidia
@@ -39,7 +40,7 @@ def _install(builds: list[str], partial: Path, prefix: Path) -> None:
     log.info("Installing llama.cpp b%s from %s. This happens once.", PINNED_VERSION, CHANNEL)
     try:
         asyncio.run(_solve_and_link(builds, partial, prefix))
-    except Exception as error:  # rattler's errors share no narrower base
+    except Exception as error:  # rattler's errors have no common base class
         raise StartupError(
             f"No llama-server was found, and installing one from {CHANNEL} failed: "
             f"{' '.join(str(error).split())[:300]}\n"
@@ -51,12 +52,10 @@ def _install(builds: list[str], partial: Path, prefix: Path) -> None:
 
 
 async def _solve_and_link(builds: list[str], partial: Path, prefix: Path) -> None:
-    import tempfile
-
     import rattler
     from rattler.exceptions import SolverError
 
-    # Inside the partial prefix, so that an interrupted install leaves no downloads behind.
+    # Packages download into the partial prefix, so an interrupted install leaves nothing behind.
     partial.mkdir()
     with tempfile.TemporaryDirectory(dir=partial) as downloads:
         gateway = rattler.Gateway(cache_dir=Path(downloads, "index"))

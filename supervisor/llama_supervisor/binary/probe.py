@@ -1,22 +1,22 @@
-"""What an engine binary can do here. It is asked once, and later starts read the answer."""
+"""Run an engine binary to learn its options, CPU features and GPUs, and cache the result."""
 
 import hashlib
-import os
 import re
+import subprocess
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from llama_supervisor.binary.gpu import Nvidia
-from llama_supervisor.cache import cache_dir
+from llama_supervisor.cache import cache_dir, write_atomically
 from llama_supervisor.errors import StartupError
 from llama_supervisor.flags.options import Options, parse_help
 from llama_supervisor.machine import cpu_flags
 
-# The engine logs its features and devices only once it starts to serve. Nothing can be read or
-# bound below /dev/null, so this start ends right after.
-_DOOMED_START = ("--model", "/dev/null/model", "--host", "/dev/null/.sock", "--verbosity", "4")
+# The engine logs its features and devices only when it starts to serve. No path below /dev/null
+# can be opened, so with these arguments it logs them and then exits.
+_PROBE_ARGUMENTS = ("--model", "/dev/null/model", "--host", "/dev/null/.sock", "--verbosity", "4")
 _SECONDS = 120  # a first start from a cold network disk, with CUDA's libraries, is slow
 _SEPARATOR = "\0"
 _GPU = re.compile(r"- (?:CUDA|ROCm|Vulkan|SYCL|MUSA|MTL|Metal)\d* *:.*\((\d+) MiB, \d+ MiB free\)")
@@ -26,7 +26,7 @@ _AMI = (
     "On SageMaker, set the production variant's InferenceAmiVersion to one with a newer driver, "
     "such as al2023-ami-sagemaker-inference-gpu-4-1. Elsewhere, update the host's driver."
 )
-# Linux's name for each set of vector instructions that matters, and the engine's.
+# The vector instructions that matter for speed, from their name in /proc/cpuinfo to the engine's.
 _VECTOR_SETS = {"avx": "AVX", "avx2": "AVX2", "avx512f": "AVX512", "asimddp": "DOTPROD"}
 
 
@@ -34,10 +34,10 @@ _VECTOR_SETS = {"avx": "AVX", "avx2": "AVX2", "avx512f": "AVX512", "asimddp": "D
 class EngineBinary:
     path: Path
     options: Options
-    features: frozenset[str] = frozenset()  # empty where the engine did not tell
+    features: frozenset[str] = frozenset()  # CPU features; empty if the engine logged none
     gpu_memory: int = 0  # bytes, over the GPUs that it can use
     cuda_error: str | None = None  # why a CUDA build has no GPU
-    cpu_only: bool = False  # it listed its devices, and there is no other
+    cpu_only: bool = False  # the engine listed its devices, and the CPU is the only one
 
 
 def probe_engine(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> EngineBinary:
@@ -48,14 +48,11 @@ def probe_engine(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> E
             return read_engine(path, usage, start_log)
     usage = _run(path, env, "--help")
     _require_server(path, usage)
-    start_log = _run(path, env, *_DOOMED_START)
+    start_log = _run(path, env, *_PROBE_ARGUMENTS)
     engine = read_engine(path, usage, start_log)
-    if entry and not (nvidia and engine.cuda_error):  # a driver's failure may pass
+    if entry and not (nvidia and engine.cuda_error):  # a driver failure may be temporary
         with suppress(OSError):
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            partial = entry.with_suffix(f".{os.getpid()}")
-            partial.write_text(usage + _SEPARATOR + start_log, encoding="utf-8")
-            partial.replace(entry)
+            write_atomically(entry, usage + _SEPARATOR + start_log)
     return engine
 
 
@@ -74,10 +71,10 @@ def read_engine(path: Path, usage: str, start_log: str) -> EngineBinary:
     )
 
 
-def shortcomings(
+def hardware_warnings(
     engine: EngineBinary, cpu_features: frozenset[str], nvidia: Nvidia | None
 ) -> list[str]:
-    """What this machine has that the engine leaves unused."""
+    """Return a warning for each GPU or CPU feature of this machine that the engine cannot use."""
     if engine.gpu_memory:
         return []
     found = []
@@ -127,8 +124,6 @@ def _cache_entry(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> P
 
 
 def _run(path: Path, env: Mapping[str, str], *arguments: str) -> str:
-    import subprocess
-
     try:
         done = subprocess.run(
             [path, *arguments],
@@ -143,7 +138,7 @@ def _run(path: Path, env: Mapping[str, str], *arguments: str) -> str:
             f"Cannot run the engine {path}: {error}. "
             "Set LLAMA_GATEWAY_ENGINE to a llama-server that was built for this machine."
         ) from None
-    # Log lines come first, where they cannot be taken for the last option's help.
+    # stderr goes first, or its log lines would be parsed as part of the last option's help.
     output = (done.stderr + b"\n" + done.stdout).decode(errors="replace").replace(_SEPARATOR, "")
     return output + (f"\nEnded by signal {-done.returncode}." if done.returncode < 0 else "")
 

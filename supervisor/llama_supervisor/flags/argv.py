@@ -1,4 +1,4 @@
-"""Arguments as people write them in Kubernetes and Flyte specs, split as the engine wants them."""
+"""Split arguments as people write them in Kubernetes and Flyte specs, such as "-c 512 --jinja"."""
 
 import re
 import shlex
@@ -21,7 +21,7 @@ def split_item(item: str) -> list[str]:
     text = item.lstrip()
     if is_flag(text.rstrip()):
         return [text.rstrip()]
-    if pair := _WITH_JSON.fullmatch(text):  # a shell's rules would eat its quotes
+    if pair := _WITH_JSON.fullmatch(text):  # shlex would remove the JSON's quotes
         return list(pair.groups())
     if _WITH_MORE.match(text):
         try:

@@ -1,5 +1,6 @@
-"""Settings that cannot work behind the gateway, refused before anything is downloaded."""
+"""Check the flags, and the files and API keys that they name, before anything is downloaded."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -25,7 +26,7 @@ _REFUSED = {
 }
 _ADAPTERS = ("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled")
 _INPUT_FILES = ("--api-key-file", "--chat-template-file", "--grammar-file", "--json-schema-file")
-# What the plan depends on, and so must not reach the engine unseen.
+# The plan depends on these flags, so the engine's config.ini must not set them.
 _PLANNED = (
     *SOURCE_FLAGS,
     *_ADAPTERS,
@@ -75,11 +76,11 @@ def split_commas(text: str) -> list[str]:
 
 
 def check_config_files(options: Options, environ: Mapping[str, str]) -> None:
-    """Newer engines read config.ini by themselves, and no flag can undo all that it may set."""
+    """Refuse a config.ini that sets a planned flag. Newer engines read that file by themselves."""
     home = environ.get("XDG_CONFIG_HOME") or f"{environ.get('HOME', '')}/.config"
     variables = {option.variable: option.flag for option in options}
     for path in (Path("/etc/llama.cpp/config.ini"), Path(home, "llama.cpp/config.ini")):
-        for key in _keys_in_force(path):
+        for key in _global_keys(path):
             name = variables.get(key) or options.spelling(key.removeprefix(ENGINE_PREFIX))
             if name and (options[name].among(_PLANNED) or fetches_model(options[name])):
                 raise StartupError(
@@ -88,7 +89,7 @@ def check_config_files(options: Options, environ: Mapping[str, str]) -> None:
                 )
 
 
-def _keys_in_force(path: Path) -> list[str]:
+def _global_keys(path: Path) -> list[str]:
     try:
         text = path.read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
@@ -99,3 +100,24 @@ def _keys_in_force(path: Path) -> list[str]:
         if key and section in ("*", "default"):
             keys.append(key)
     return keys
+
+
+def read_api_keys(flags: EngineFlags) -> tuple[str, ...]:
+    keys = [key for value in flags.values("--api-key") for key in split_commas(value)]
+    for path in named_files(flags, "--api-key-file"):
+        data = path.read_bytes()
+        lines = map(str.strip, data.decode(json.detect_encoding(data), "replace").splitlines())
+        listed = [line for line in lines if line and not line.startswith("#")]
+        if not listed or "\0" in "".join(listed):  # with no key, the endpoint would be open
+            raise StartupError(f"The key file {path} holds no API key. Put one on each line.")
+        keys += listed
+    # Keys are stripped, because a mounted secret often ends in a newline that no header can carry.
+    keys = list(dict.fromkeys(filter(None, map(str.strip, keys))))
+    if (setting := flags.get("--api-key")) and not keys:
+        raise StartupError(f"{setting.origin} holds no API key. Give it one, or remove it.")
+    if not all(map(str.isprintable, keys)):
+        raise StartupError(
+            "An API key holds a line break or another control character, which no header can "
+            "carry. Separate several keys with commas."
+        )
+    return tuple(keys)

@@ -1,4 +1,4 @@
-"""Where the gateway listens. It binds before the engine is found, so this needs no `--help`."""
+"""Read the gateway's host and port without the engine's `--help`, since the gateway binds first."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +9,7 @@ DEFAULT_PORT = 8080
 
 
 def listen_address(arguments: Sequence[str], environ: Mapping[str, str]) -> tuple[str | None, int]:
-    """The `--host` argument, if there is one, and the port."""
+    """Return the `--host` argument, if there is one, and the port."""
     words = [word for item in arguments for word in split_item(item)]
     host = _last_value(words, "--host") or None
     ports = {

@@ -23,11 +23,11 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return _longhand(self.names)
+        return _long_name(self.names)
 
     @property
     def negation(self) -> str:
-        return _longhand(self.negations)
+        return _long_name(self.negations)
 
     @property
     def arity(self) -> int:
@@ -40,29 +40,23 @@ class Option:
 
 
 class Options:
-    """Options, found by any of their names."""
+    """All of an engine's options. Any of an option's names or negations looks it up."""
 
     def __init__(self, options: Iterable[Option]) -> None:
         self._options = list(options)
-        self._by_name = {name: o for o in self._options for name in o.names + o.negations}
+        self.by_name = {name: o for o in self._options for name in o.names + o.negations}
 
     def __iter__(self) -> Iterator[Option]:
         return iter(self._options)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._by_name
+        return name in self.by_name
 
     def __getitem__(self, name: str) -> Option:
-        return self._by_name[name]
-
-    def get(self, name: str) -> Option | None:
-        return self._by_name.get(name)
-
-    def names(self) -> list[str]:
-        return list(self._by_name)
+        return self.by_name[name]
 
     def spelling(self, word: str) -> str | None:
-        """The name meant by `--ctx_size`, `CTX_SIZE`, `--ngl` or `-ngl`."""
+        """Return the engine's spelling of a name: `--ctx-size` for `CTX_SIZE` or `--ctx_size`."""
         bare = word.lstrip("-").replace("_", "-").lower()
         return next((name for name in (word, f"--{bare}", f"-{bare}") if name in self), None)
 
@@ -74,7 +68,7 @@ def parse_help(text: str) -> list[Option]:
 
 def _parse_entry(entry: str) -> Option:
     line = entry.partition("\n")[0]
-    # The help shares the first line only where the names end well before its column.
+    # The description starts on the first line only if the names end three columns before it.
     shares_line = line[_HELP_COLUMN - 3 : _HELP_COLUMN] == "   "
     usage = line[:_HELP_COLUMN] if shares_line else line
     listed = _NAMES.findall(usage)[0]
@@ -92,7 +86,10 @@ def _parse_entry(entry: str) -> Option:
 
 
 def _count_positive(names: list[str]) -> int:
-    """Negations come last, short form first. A lone `--no-host` negates nothing."""
+    """Count the names before the negations: 2 in `-kvu, --kv-unified, -no-kvu, --no-kv-unified`.
+
+    A lone `--no-host` is an option of its own, and not a negation.
+    """
     seen_long = False
     for index, name in enumerate(names):
         if seen_long and name.startswith("--no-"):
@@ -101,5 +98,5 @@ def _count_positive(names: list[str]) -> int:
     return len(names)
 
 
-def _longhand(names: tuple[str, ...]) -> str:
+def _long_name(names: tuple[str, ...]) -> str:
     return next((name for name in names if name.startswith("--")), names[0])

@@ -8,22 +8,15 @@ from dataclasses import dataclass, replace
 
 from llama_supervisor.booleans import parse_boolean
 from llama_supervisor.errors import StartupError
-from llama_supervisor.flags import renames
+from llama_supervisor.flags import renames, values
 from llama_supervisor.flags.argv import is_flag, split_item
 from llama_supervisor.flags.options import Option, Options
-from llama_supervisor.flags.values import (
-    REPEATABLE,
-    Setting,
-    interpret,
-    is_number,
-    needs_value,
-    on_and_off,
-)
+from llama_supervisor.flags.values import Setting
 
 log = logging.getLogger(__name__)
 
 ENGINE_PREFIX = "LLAMA_ARG_"
-SAGEMAKER_PREFIXES = ("SM_LLAMACPP_", "SM_LLAMA_CPP_")  # weakest first
+SAGEMAKER_PREFIXES = ("SM_LLAMACPP_", "SM_LLAMA_CPP_")  # the second overrides the first
 
 _OWN_OPTIONS = (
     Option(("--model-dir",), hint="DIR", help="the folder that holds the model"),
@@ -36,7 +29,7 @@ _OFF_VALUES = {"--cache-ram": "0"}
 
 @dataclass(frozen=True)
 class EngineFlags:
-    """What the user set. Any of an option's names finds it."""
+    """The flags that the user set for one engine. Any of an option's names looks it up."""
 
     options: Options
     given: Mapping[Option, Setting]
@@ -67,7 +60,7 @@ def read_flags(
     engine_options: Options, arguments: Sequence[str], environ: Mapping[str, str]
 ) -> EngineFlags:
     options = Options([*engine_options, *_OWN_OPTIONS, *renames.retired_options(engine_options)])
-    layers = (  # weakest first
+    layers = (  # each layer overrides the ones before it
         _engine_variables(options, environ),
         *(_sagemaker_variables(options, environ, prefix) for prefix in SAGEMAKER_PREFIXES),
         _arguments(options, arguments),
@@ -76,9 +69,9 @@ def read_flags(
     for layer in layers:
         own: dict[Option, Setting] = {}
         for setting in layer:
-            _merge(own, renames.successor(setting, options), adding=REPEATABLE)
+            _merge(own, renames.successor(setting, options), adding=values.REPEATABLE)
         for setting in own.values():
-            _merge(given, setting, adding=("--api-key", "--api-key-file"))  # as in the engine
+            _merge(given, setting, adding=("--api-key", "--api-key-file"))  # keys add up
     renames.fold_load_mode(given, options)
     return EngineFlags(options, {o: s for o, s in given.items() if s.on or o.negations})
 
@@ -97,7 +90,7 @@ def _engine_variables(options: Options, environ: Mapping[str, str]) -> Iterator[
         name = declared.get(variable)
         if name is None and variable.startswith(ENGINE_PREFIX):
             name = _named_by(options, variable.removeprefix(ENGINE_PREFIX))
-            if name is None:  # the engine ignores it too, so a deployment that has it still works
+            if name is None:  # the engine ignores unknown variables too, so this is no error
                 log.warning("%s It is ignored.", _unknown(variable, declared, ENGINE_PREFIX))
         if name and text.strip():
             yield from _variable(options, name, text, variable)
@@ -113,15 +106,15 @@ def _sagemaker_variables(
         if name:
             yield from _variable(options, name, text, variable)
             continue
-        known = [prefix + n.lstrip("-").replace("-", "_").upper() for n in options.names()]
+        known = [prefix + n.lstrip("-").replace("-", "_").upper() for n in options.by_name]
         if text.strip().lower() != "false":
             raise StartupError(_unknown(variable, known, prefix))
-        # AWS's image drops a false before the engine sees its name.
+        # AWS's image drops variables that are false, so deployments may have unknown ones.
         log.warning("%s It is false, and so ignored.", _unknown(variable, known, prefix))
 
 
 def _named_by(options: Options, suffix: str) -> str | None:
-    """The flag that a variable's name spells, or whose LLAMA_ARG_ variable ends the same way."""
+    """Find the flag for a suffix: `CTX_SIZE` by its spelling, `N_PARALLEL` by its variable."""
     if name := options.spelling(suffix):
         return name
     for option in options:
@@ -136,14 +129,14 @@ def _variable(options: Options, name: str, text: str, variable: str) -> Iterator
     option, word = options[name], text.strip().lower()
     if name in option.negations and parse_boolean(word) is False:
         return  # NO_X=false asks for the default, which need not be X
-    if not option.arity or on_and_off(option) or word not in ("", "true", "false"):
-        yield interpret(option, name, text, variable)
+    if not option.arity or values.on_and_off(option) or word not in ("", "true", "false"):
+        yield values.interpret(option, name, text, variable)
     elif not word:
         log.warning("%s is empty, and so ignored.", variable)
     elif (switch := _SWITCHED_BY.get(option.flag, "")) in options:
-        yield interpret(options[switch], switch, text, variable)
+        yield values.interpret(options[switch], switch, text, variable)
     elif word == "true":
-        raise needs_value(option, variable)
+        raise values.needs_value(option, variable)
     elif option.flag in _OFF_VALUES:
         yield Setting(option, variable, (_OFF_VALUES[option.flag],))
     else:
@@ -160,17 +153,17 @@ def _arguments(options: Options, arguments: Sequence[str]) -> Iterator[Setting]:
         if word.strip() in ("", "--"):
             continue
         if not is_flag(word):
-            if has_model:  # not quoted, since it may be the rest of a key
+            if has_model:  # the message omits the word, which may be part of an API key
                 raise StartupError(
                     f"The argument after {previous} is neither a flag nor a flag's value. "
                     "Quote a value that has spaces, and separate several values with commas."
                 )
             setting = Setting(options["--model"], "the MODEL argument", (word,))
         elif name := options.spelling(word):
-            setting = interpret(options[name], name, _take_value(options, name, words), word)
+            setting = values.interpret(options[name], name, _take_value(options, name, words), word)
             previous = f"{word} and its value" if setting.values else word
         else:
-            raise StartupError(_unknown(word, options.names(), "--"))
+            raise StartupError(_unknown(word, options.by_name, "--"))
         has_model = has_model or setting.option.flag == "--model"
         if setting.values == ("",):  # a template's variable that expanded to nothing
             log.warning("%s is empty, and so ignored.", word)
@@ -185,20 +178,20 @@ def _take_value(options: Options, name: str, words: deque[str]) -> str | None:
     following = words[0].strip().lower()
     if not option.arity:
         return None if parse_boolean(following) is None else words.popleft()
-    if on_and_off(option):
+    if values.on_and_off(option):
         return words.popleft() if following.isalnum() else None
     if following.startswith("-") and following.replace("=", " ").split()[0] in options:
         return None
     text = words.popleft()
     if option.arity == 2 and len(text.split()) == 1 and words:
         return f"{text} {words.popleft()}"
-    if option.hint.startswith("FNAME:SCALE") and words and is_number(words[0]):
+    if option.hint.startswith("FNAME:SCALE") and words and values.is_number(words[0]):
         return f"{text}:{words.popleft()}"  # earlier engines took the scale as a second value
     return text
 
 
 def _unknown(name: str, known: Iterable[str], prefix: str) -> str:
-    """The prefix that all names share is left out of the comparison."""
+    """Suggest the nearest known name. The shared prefix would make all names look alike."""
     names = {each.removeprefix(prefix): each for each in known}
     nearest = difflib.get_close_matches(name.removeprefix(prefix), names, n=1, cutoff=0.4)
     advice = (

@@ -16,14 +16,14 @@ _DIRECT_IO = Option(("-dio", "--direct-io"), ("-ndio", "--no-direct-io"))
 
 
 def retired_options(options: Options) -> list[Option]:
-    """Switches that `--load-mode` replaced, which the help no longer mentions."""
+    """Return the switches that `--load-mode` replaced, which newer engines no longer list."""
     if "--load-mode" not in options:
         return []
     return [each for each in (_MMAP, _MLOCK, _DIRECT_IO) if each.flag not in options]
 
 
 def successor(setting: Setting, options: Options) -> Setting:
-    """Follow the help where it says that an option was removed for another."""
+    """If the help says that an option was removed, move the setting to its replacement."""
     if "has been removed" not in setting.option.help or not setting.on:
         return setting
     named = re.search(r"use (--[\w-]+)(?: |$)", setting.option.help)

@@ -1,4 +1,4 @@
-"""From the settings that name models to a request for their files, and back to flags."""
+"""Turn the flags that name models into a request for their files."""
 
 import logging
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from llama_supervisor.models.types import ModelFiles, ModelRequest, Reference
 log = logging.getLogger(__name__)
 
 _DRAFT_FLAGS = ("--model-draft", "--draft-model-dir", "--hf-repo-draft")
-# The gateway resolves these, and the engine gets the files.
+# The gateway resolves these flags itself, and gives the engine the paths of the files.
 SOURCE_FLAGS = ("--model", "--model-dir", "--hf-repo", "--hf-file", "--mmproj", *_DRAFT_FLAGS)
 
 
@@ -48,7 +48,7 @@ def hub_is_offline(environ: Mapping[str, str]) -> bool:
 
 
 def without_sources(flags: EngineFlags, files: ModelFiles) -> EngineFlags:
-    """The settings that still concern the engine once the files have been found."""
+    """Drop the flags that name model sources, now that the files have been found."""
     kept = {}
     for option, setting in flags.given.items():
         if files.model and fetches_model(option):

@@ -1,4 +1,4 @@
-"""What a value written by a user means for one option of the engine."""
+"""Check and interpret the value that a user wrote for one of the engine's options."""
 
 import json
 import re
@@ -32,7 +32,7 @@ REPEATABLE = (
 _NUMERIC_HINTS = ("N", "P", "INDEX", "SECONDS", "SEED", "SIMILARITY")
 _NUMBER = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,9}")
-# Sizing reads these, and the engine would take "1e4" or "1.5" for 1.
+# These must be plain integers: sizing reads them, and the engine would read "1e4" or "1.5" as 1.
 _COUNTS = (
     "--batch-size",
     "--cache-ram",
@@ -51,12 +51,12 @@ class Setting:
     option: Option
     origin: str  # the variable or argument, as the user wrote it
     values: tuple[str, ...] = ()
-    on: bool = True  # off is the option's negation where it has one, and otherwise nothing
+    on: bool = True  # False passes the option's negation, or nothing if it has none
     name: str = ""  # which of the option's names was used
 
     @property
     def flag(self) -> str:
-        """The user's own long spelling, where the engine knows it."""
+        """The flag to pass: the user's own spelling if it is a long one, else the usual one."""
         names = self.option.names if self.on else self.option.negations
         if self.name in names and self.name.startswith("--"):
             return self.name
@@ -64,7 +64,7 @@ class Setting:
 
 
 def interpret(option: Option, name: str, text: str | None, origin: str) -> Setting:
-    """Give meaning to `text`, written for the option under `name`. None is a bare flag."""
+    """Interpret `text`, which was given for the option's `name`. It is None for a bare flag."""
     on = parse_boolean(text) if text and text.strip() else True
     if not option.arity:
         if on is None:
@@ -86,7 +86,7 @@ def interpret(option: Option, name: str, text: str | None, origin: str) -> Setti
 
 
 def on_and_off(option: Option) -> tuple[str, str] | None:
-    """The two values of an option that is a switch in all but syntax."""
+    """Return the words for on and off, if the option is a switch that takes a value."""
     if option.hint.startswith("[on|off"):
         return "on", "off"
     return ("1", "0") if option.hint == "<0|1>" else None

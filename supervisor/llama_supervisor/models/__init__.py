@@ -1,1 +1,1 @@
-"""From a model reference to checked files on disk."""
+"""Turn a model reference, such as a path, Hub id or S3 address, into checked files on disk."""

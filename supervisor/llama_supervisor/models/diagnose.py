@@ -1,4 +1,4 @@
-"""Say what a file is when it is not the model that it was taken for, and what to do."""
+"""Explain why a file is not a usable model, such as a Git LFS pointer, and what to do about it."""
 
 import errno
 import os
@@ -17,7 +17,7 @@ _UNPACK = (
     "is declared as compressed."
 )
 # A pattern for the first bytes, what such a file is, and the remedy.
-_LOOKALIKES = (
+_SIGNATURES = (
     (rb"\Z", "is empty", COPY_AGAIN),
     (
         rb"version https://git-lfs",
@@ -55,7 +55,7 @@ def first_bytes(path: Path) -> bytes:
 
 
 def identify(path: Path) -> str | None:
-    """A whole message about the file, if it is one of the usual mistakes."""
+    """Return an error message if the file is one of the usual mistakes."""
     try:
         return identify_bytes(str(path), first_bytes(path))
     except OSError as error:
@@ -63,7 +63,7 @@ def identify(path: Path) -> str | None:
 
 
 def identify_bytes(name: str, start: bytes) -> str | None:
-    for pattern, cause, remedy in _LOOKALIKES:
+    for pattern, cause, remedy in _SIGNATURES:
         if re.match(pattern, start, re.DOTALL):
             return f"{name} {cause}. {remedy}"
     return None

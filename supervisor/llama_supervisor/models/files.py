@@ -1,4 +1,4 @@
-"""From a GGUF file on disk to a Model: check it, find its shards and tell its kind."""
+"""Load a GGUF file as a Model: check it, find its shards and tell its kind."""
 
 import re
 from collections.abc import Mapping
@@ -14,11 +14,11 @@ _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 
 _EMBEDDING_POOLING = (1, 2, 3)  # mean, first token, last token
 _RANK_POOLING = 4
-_ENCODERS = ("bert", "embed", "t5encoder")  # found in the names of their architectures
+_ENCODERS = ("bert", "embed", "t5encoder")  # parts of the names of encoder architectures
 
 
-def whole_header(path: Path) -> Header:
-    """The header of a file that has all the bytes that the header promises."""
+def checked_header(path: Path) -> Header:
+    """Read a file's header, and check that the file is as long as the header says."""
     try:
         if not (start := first_bytes(path)).startswith(MAGIC):
             raise StartupError(not_gguf(str(path), start))
@@ -36,9 +36,9 @@ def whole_header(path: Path) -> Header:
 
 def load_model(path: Path, reason: str) -> Model:
     """`path` may be any shard of a split model."""
-    header = whole_header(path)
+    header = checked_header(path)
     paths = _shards(path, header)
-    headers = [header if each == path else whole_header(each) for each in paths]
+    headers = [header if each == path else checked_header(each) for each in paths]
     for number, (each, its) in enumerate(zip(paths, headers, strict=True)):
         if its.metadata.get("split.no", 0) != number:
             raise StartupError(f"{each} is not the shard that its name says. {COPY_AGAIN}")
@@ -51,13 +51,13 @@ def load_model(path: Path, reason: str) -> Model:
             "importance matrix. Name the model's own file."
         )
     if kind is Kind.GENERATIVE:
-        kind = _job(metadata, tensors)
+        kind = _model_kind(metadata, tensors)
     size = sum(each.stat().st_size for each in paths)
     return Model(paths[0], kind, size, metadata, reason, paths[0].name)
 
 
-def glance(name: str, start: bytes) -> Kind | None:
-    """What a GGUF file's first bytes tell. Any model, or shard of one, counts as generative."""
+def peek_kind(name: str, start: bytes) -> Kind | None:
+    """Guess the kind from a file's first bytes, in which embedding models look generative."""
     metadata = leading_metadata(start)
     no_tensors = start[8:16] == bytes(8) and not _SHARD.search(name)  # a first shard may have none
     if no_tensors or metadata.get("general.type") == "imatrix":
@@ -74,7 +74,7 @@ def _declared_kind(metadata: Mapping[str, Any]) -> Kind | None:
     return Kind.GENERATIVE if isinstance(architecture, str) and declared != "imatrix" else None
 
 
-def _job(metadata: Mapping[str, Any], tensors: frozenset[str]) -> Kind:
+def _model_kind(metadata: Mapping[str, Any], tensors: frozenset[str]) -> Kind:
     architecture = metadata["general.architecture"]
     pooling = metadata.get(f"{architecture}.pooling_type")
     if pooling in _EMBEDDING_POOLING:
@@ -87,7 +87,7 @@ def _job(metadata: Mapping[str, Any], tensors: frozenset[str]) -> Kind:
 
 
 def first_shard(name: str) -> str:
-    """The name that stands for all of a model's shards."""
+    """Return the name of a split model's first shard, which stands for the whole model."""
     return shard_names(name)[0]
 
 
@@ -102,8 +102,8 @@ def shard_names(name: str) -> list[str]:
 def fits(projector: Model, model: Model) -> bool | None:
     """Whether the projector's output is as wide as the model's input. None if it does not say."""
     if projector.metadata.get("clip.has_llava_projector"):
-        return None  # these declare the width of a layer that is never used
-    width = model.metadata.get(f"{model.metadata['general.architecture']}.embedding_length")
+        return None  # LLaVA projectors declare the width of a layer that is never used
+    width = model.number("embedding_length")
     keys = ("clip.vision.projection_dim", "clip.audio.projection_dim")
     widths = [projector.metadata[key] for key in keys if projector.metadata.get(key)]
     return width in widths if widths else None

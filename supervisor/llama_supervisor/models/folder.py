@@ -1,4 +1,4 @@
-"""Survey a folder as people really pack it, telling its files apart by their first bytes."""
+"""List the models in a folder, telling files apart by their first bytes and not their names."""
 
 import logging
 import os
@@ -9,17 +9,10 @@ from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
-from llama_supervisor.models.diagnose import (
-    USE_LLAMA_CPP,
-    first_bytes,
-    identify_bytes,
-    listed,
-    not_gguf,
-    unreadable,
-)
-from llama_supervisor.models.files import first_shard, glance
+from llama_supervisor.models import diagnose
+from llama_supervisor.models.files import first_shard, peek_kind
 from llama_supervisor.models.header import MAGIC
-from llama_supervisor.models.listing import is_checkpoint
+from llama_supervisor.models.listing import is_checkpoint, named_gguf
 from llama_supervisor.models.types import Kind
 
 log = logging.getLogger(__name__)
@@ -27,7 +20,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T", Path, str)
 
 _DEPTH = 6
-_MOST_FILES = 10_000  # a folder given by mistake, such as /, must still fail quickly
+_MAX_FILES = 10_000  # a folder given by mistake, such as /, must still fail quickly
 _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found")
 _ARCHIVES = (".7z", ".bz2", ".gz", ".rar", ".tar", ".tgz", ".xz", ".zip", ".zst")
 _WEIGHTS = (".bin", ".ggml", ".onnx", ".pt", ".pth", ".safetensors")
@@ -39,7 +32,7 @@ class Survey:
 
     folder: Path
     ggufs: dict[Path, Kind] = field(default_factory=dict)  # first shards, best candidate first
-    faults: list[str] = field(default_factory=list)  # about files that were meant to be GGUF
+    faults: list[str] = field(default_factory=list)  # errors in files that look meant as GGUF
     others: list[Path] = field(default_factory=list)
 
     def of(self, kind: Kind) -> list[Path]:
@@ -52,37 +45,35 @@ class Survey:
         return next((folder for folder in names if is_checkpoint(names[folder])), None)
 
     def why_empty(self) -> str:
-        """The likeliest reason that the folder has no model to offer."""
+        """Give the likeliest reason why the folder has no usable model."""
         if self.faults:
             return self.faults[0]
         for path in self.others:
             if path.suffix in _WEIGHTS:
-                return f"{path} is neither GGUF nor part of a whole checkpoint. {USE_LLAMA_CPP}"
-        found = [f"{self._short(path)} ({kind})" for path, kind in self.ggufs.items()]
-        found += map(self._short, self.others)
+                cause = f"{path} is neither GGUF nor part of a whole checkpoint."
+                return f"{cause} {diagnose.USE_LLAMA_CPP}"
+        found = [f"{path.relative_to(self.folder)} ({kind})" for path, kind in self.ggufs.items()]
+        found += [str(path.relative_to(self.folder)) for path in self.others]
         if found:
-            return f"{self.folder} holds only {listed(found)}."
+            return f"{self.folder} holds only {diagnose.listed(found)}."
         return f"{self.folder} {'is empty' if os.path.lexists(self.folder) else 'does not exist'}."
-
-    def _short(self, path: Path) -> str:
-        return str(path.relative_to(self.folder))
 
 
 def survey(folder: Path, depth: int = _DEPTH) -> Survey:
     result = Survey(folder)
-    paths = islice(_walk(folder, depth, result.faults), _MOST_FILES)
+    paths = islice(_walk(folder, depth, result.faults), _MAX_FILES)
     seen: set[Path] = set()
     # A name that ends in .gguf goes first, since a file like model.gguf.part has the header too.
-    for path in sorted(paths, key=lambda path: (not _named_gguf(path), str(path))):
+    for path in sorted(paths, key=lambda path: (not named_gguf(path), str(path))):
         try:
-            start = first_bytes(path)
+            start = diagnose.first_bytes(path)
         except OSError as error:
-            if _named_gguf(path) or path.suffix in ("", *_WEIGHTS):
-                result.faults.append(unreadable(path, error))
+            if named_gguf(path) or path.suffix in ("", *_WEIGHTS):
+                result.faults.append(diagnose.unreadable(path, error))
             continue
         if not start.startswith(MAGIC):
             _note_other(result, path, start)
-        elif kind := glance(path.name, start):
+        elif kind := peek_kind(path.name, start):
             identity = {path.resolve(), path.with_name(first_shard(path.name))}
             if not identity & seen:
                 result.ggufs[path] = kind
@@ -92,7 +83,7 @@ def survey(folder: Path, depth: int = _DEPTH) -> Survey:
 
 def first_of(paths: Sequence[T], setting: str) -> T:
     if len(paths) > 1:
-        others = listed([str(path) for path in paths[1:]])
+        others = diagnose.listed([str(path) for path in paths[1:]])
         log.warning(
             "Taking %s, the first by sorted path, and not %s. To choose, name the file in %s.",
             paths[0],
@@ -103,20 +94,18 @@ def first_of(paths: Sequence[T], setting: str) -> T:
 
 
 def _note_other(result: Survey, path: Path, start: bytes) -> None:
-    if _named_gguf(path):
-        result.faults.append(not_gguf(str(path), start))
-    elif path.name.lower().endswith(_ARCHIVES) and (fault := identify_bytes(str(path), start)):
+    if named_gguf(path):
+        result.faults.append(diagnose.not_gguf(str(path), start))
+    elif path.name.lower().endswith(_ARCHIVES) and (
+        fault := diagnose.identify_bytes(str(path), start)
+    ):
         result.faults.append(fault)
     else:
         result.others.append(path)
 
 
-def _named_gguf(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf"
-
-
 def _walk(root: Path, depth: int, faults: list[str]) -> Iterator[Path]:
-    """Breadth first and through links, entering no folder twice."""
+    """Yield files breadth first, following links but entering no folder twice."""
     waiting, entered = deque([(root, depth)]), set()
     while waiting:
         folder, levels = waiting.popleft()
@@ -127,10 +116,10 @@ def _walk(root: Path, depth: int, faults: list[str]) -> Iterator[Path]:
             entries = _entries(folder)
         except OSError as error:
             if os.path.lexists(folder):
-                faults.append(unreadable(folder, error))
+                faults.append(diagnose.unreadable(folder, error))
             continue
         for path in entries:
-            if not os.path.isdir(path):  # noqa: PTH112 (Path's raises in a closed folder)
+            if not os.path.isdir(path):  # noqa: PTH112 (Path.is_dir may raise PermissionError)
                 yield path
             elif levels > 1:
                 waiting.append((path, levels - 1))

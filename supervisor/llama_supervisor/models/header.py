@@ -28,7 +28,7 @@ BLOCKS = {
 
 
 class HeaderError(Exception):
-    """Its text completes a sentence that begins with the file's name."""
+    """The message follows the file's name, as in "m.gguf has a damaged header"."""
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def parse_header(data: bytes | mmap.mmap) -> Header:
 
 
 def leading_metadata(start: bytes) -> dict[str, Any]:
-    """The values that fit in a file's first bytes. Its architecture and type come first."""
+    """Read the values in a file's first bytes, which include its architecture and type."""
     cursor, metadata = _Cursor(start, len(MAGIC)), dict[str, Any]()
     with suppress(struct.error, OverflowError, HeaderError):
         _read_values(cursor, _counts(cursor)[1], metadata)
@@ -80,14 +80,14 @@ class _Cursor:
         return self.data[start : self.position].decode(errors="replace")
 
     def skip(self, size: int) -> int:
-        """Move on, and return the position that was left."""
+        """Advance by `size` bytes, and return the previous position."""
         if self.position + size > len(self.data):
             raise struct.error
         self.position += size
         return self.position - size
 
     def skip_texts(self, count: int) -> None:
-        # This runs once for each token and merge, so it works on local names.
+        # This runs once for each token and merge, so it uses local variables for speed.
         data, position, length_at = self.data, self.position, struct.Struct("<Q").unpack_from
         for _ in range(count):
             position += 8 + length_at(data, position)[0]
@@ -150,7 +150,7 @@ def _tensor_end(cursor: _Cursor) -> tuple[str, int]:
 
 
 def _name(cursor: _Cursor) -> str:
-    if not (name := cursor.text()):  # the zeros of a preallocated download
+    if not (name := cursor.text()):  # an unfinished, preallocated download is all zeros here
         raise HeaderError("has a damaged header")
     return name
 

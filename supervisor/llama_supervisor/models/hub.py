@@ -11,22 +11,15 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
-from llama_supervisor.cache import cache_dir, writable
+from llama_supervisor.cache import cache_dir, writable, write_atomically
 from llama_supervisor.errors import StartupError
+from llama_supervisor.models import listing
 from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.diagnose import USE_LLAMA_CPP, listed
 from llama_supervisor.models.files import first_shard
-from llama_supervisor.models.hub_client import HubClient, Listing
-from llama_supervisor.models.listing import (
-    all_shards,
-    checkpoint_files,
-    ggufs_by_name,
-    is_checkpoint,
-    pick_quant,
-    projector_for,
-)
+from llama_supervisor.models.hub_client import HubClient
 from llama_supervisor.models.sources import HubSource
-from llama_supervisor.models.transfer import Transient, download_all, retried
+from llama_supervisor.models.transfer import TransientError, download_all, with_retries
 from llama_supervisor.models.types import Fetched, Kind, ModelRequest
 
 log = logging.getLogger(__name__)
@@ -36,16 +29,14 @@ _TIMEOUT_WITH_A_COPY = 3
 
 
 @dataclass(frozen=True)
-class _Choice:
+class _Files:
     model: list[str]  # its shards, or a checkpoint's weights
     projector: list[str]
     configs: list[str]  # a checkpoint's other files
 
 
 def fetch_hub(source: HubSource, kind: Kind, request: ModelRequest, projector: bool) -> Fetched:
-    def choose(names: list[str]) -> _Choice:
-        return _choose(source, names, kind, projector)
-
+    choose = partial(_choose, source, kind, projector)
     folders = _cache_folders(source.repo)
     copy = _cached_copy(folders, source.revision, choose)
     if request.offline or constants.HF_HUB_OFFLINE:
@@ -57,20 +48,20 @@ def fetch_hub(source: HubSource, kind: Kind, request: ModelRequest, projector: b
         return _fetched(source, *copy)
     client = HubClient(source, request.hf_token)
     if copy is None:
-        listing = retried(lambda: client.listing(_TIMEOUT))
+        commit, names = with_retries(lambda: client.list_files(_TIMEOUT))
     else:
         try:
-            listing = client.listing(_TIMEOUT_WITH_A_COPY)
-        except (StartupError, Transient) as error:
+            commit, names = client.list_files(_TIMEOUT_WITH_A_COPY)
+        except (StartupError, TransientError) as error:
             log.warning("Using the cached copy of %s. %s", source.repo, error)
             return _fetched(source, *copy)
-    choice = choose(listing.names)
-    if copy and copy[0].name == listing.commit and copy[1] == choice:
+    files = choose(names)
+    if copy and copy[0].name == commit and copy[1] == files:
         return _fetched(source, *copy)
-    return _download(client, listing, choice, folders)
+    return _download(client, commit, files, folders)
 
 
-def _choose(source: HubSource, names: list[str], kind: Kind, projector: bool) -> _Choice:
+def _choose(source: HubSource, kind: Kind, projector: bool, names: list[str]) -> _Files:
     path, repo = source.path, source.repo
     by_base_name = [name for name in names if PurePosixPath(name).name == path]
     inside = [name for name in names if name.startswith(f"{path}/") or not path]
@@ -78,39 +69,39 @@ def _choose(source: HubSource, names: list[str], kind: Kind, projector: bool) ->
         if path.endswith((".safetensors", ".json")):
             raise StartupError(f"{path} in {repo} is not GGUF. Name the repository alone.")
         name = first_shard(path if path in names else by_base_name[0])
-    elif ggufs := ggufs_by_name(inside, kind):
-        name = pick_quant(ggufs, source.quant, repo)
-    elif kind is not Kind.PROJECTOR and not path and is_checkpoint(names):
+    elif ggufs := listing.ggufs_by_name(inside, kind):
+        name = listing.pick_quant(ggufs, source.quant, repo)
+    elif kind is not Kind.PROJECTOR and not path and listing.is_checkpoint(names):
         if source.quant.upper() not in ("", "Q8_0"):
             raise StartupError(
                 f"{repo} has no {source.quant} quantization: it holds safetensors, which the "
                 f"gateway converts to Q8_0 only. Leave out the tag. {USE_LLAMA_CPP}"
             )
-        configs, weights = checkpoint_files(names)
-        return _Choice(weights, [], configs)
+        configs, weights = listing.checkpoint_files(names)
+        return _Files(weights, [], configs)
     else:
         wanted = path or ("GGUF projector" if kind is Kind.PROJECTOR else "GGUF model")
-        ggufs = ggufs_by_name(names, kind)
+        ggufs = listing.ggufs_by_name(names, kind)
         choices = f"Choose one of {listed(ggufs, most=40)}." if ggufs else USE_LLAMA_CPP
         raise StartupError(f"{repo} has no {wanted}. {choices}")
-    companion = projector_for(name, names) if projector else None
-    companions = all_shards(companion, names, repo) if companion else []
-    return _Choice(all_shards(name, names, repo), companions, [])
+    companion = listing.projector_for(name, names) if projector else None
+    companions = listing.all_shards(companion, names, repo) if companion else []
+    return _Files(listing.all_shards(name, names, repo), companions, [])
 
 
-def _fetched(source: HubSource, snapshot: Path, choice: _Choice) -> Fetched:
-    if choice.configs:
+def _fetched(source: HubSource, snapshot: Path, files: _Files) -> Fetched:
+    if files.configs:
         return Fetched(convert_checkpoint(snapshot, source.repo), source.repo)
-    projector = snapshot / choice.projector[0] if choice.projector else None
-    return Fetched(snapshot / choice.model[0], source.repo, projector)
+    projector = snapshot / files.projector[0] if files.projector else None
+    return Fetched(snapshot / files.model[0], source.repo, projector)
 
 
 def _cache_folders(repo: str) -> list[Path]:
-    """The usual cache may be read-only, as in an image, so ours stands behind it."""
+    """Return the Hub's usual cache, then ours for when that one is read-only, as in an image."""
     usual = os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE
     roots = [Path(usual), cache_dir() / "hub"]
     name = "models--" + repo.replace("/", "--")
-    return [root / name for root in roots if not str(root).startswith("~")]  # no home to expand
+    return [root / name for root in roots if not str(root).startswith("~")]  # "~" means no home
 
 
 def _ref(folder: Path, revision: str) -> Path:
@@ -118,21 +109,21 @@ def _ref(folder: Path, revision: str) -> Path:
 
 
 def _cached_copy(
-    folders: list[Path], revision: str, choose: Callable[[list[str]], _Choice]
-) -> tuple[Path, _Choice] | None:
-    for folder in reversed(folders):  # ours, if it is in use, is the newer
+    folders: list[Path], revision: str, choose: Callable[[list[str]], _Files]
+) -> tuple[Path, _Files] | None:
+    for folder in reversed(folders):  # our cache is the newer one whenever it is in use
         with suppress(OSError, StartupError):
             ref = _ref(folder, revision)
             snapshot = (
                 folder / "snapshots" / (ref.read_text().strip() if ref.exists() else ref.name)
             )
-            files = (path for path in snapshot.rglob("*") if path.is_file())
-            return snapshot, choose(sorted(str(path.relative_to(snapshot)) for path in files))
+            paths = (path for path in snapshot.rglob("*") if path.is_file())
+            return snapshot, choose(sorted(str(path.relative_to(snapshot)) for path in paths))
     return None
 
 
-def _download(client: HubClient, listing: Listing, choice: _Choice, folders: list[Path]) -> Fetched:
-    source, commit = client.source, listing.commit
+def _download(client: HubClient, commit: str, files: _Files, folders: list[Path]) -> Fetched:
+    source = client.source
     usable = (f for f in folders if writable(f) and writable(f.parent / ".locks" / f.name))
     folder = next(usable, folders[-1])
     snapshot = folder / "snapshots" / commit
@@ -141,20 +132,17 @@ def _download(client: HubClient, listing: Listing, choice: _Choice, folders: lis
         downloads = [client.plan_download(name, commit, folder) for name in names]
         download_all(title, folder, downloads, "HF_HOME")
         for name in names:
-            retried(partial(client.download, name, commit, folder.parent))
+            with_retries(partial(client.download, name, commit, folder.parent))
 
     def fetch_weights() -> Path:
-        fetch(choice.model + choice.projector, f"{source.repo}/{choice.model[0]}")
+        fetch(files.model + files.projector, f"{source.repo}/{files.model[0]}")
         # The library would move the ref before it downloads, and an offline start could then
         # find a half-filled snapshot. So we download by commit, and move the ref last.
         if source.revision != commit:
-            ref, new = _ref(folder, source.revision), folder / f".{os.urandom(8).hex()}"
-            ref.parent.mkdir(parents=True, exist_ok=True)
-            new.write_text(commit)
-            new.replace(ref)
+            write_atomically(_ref(folder, source.revision), commit)
         return snapshot
 
-    if not choice.configs:
-        return _fetched(source, fetch_weights(), choice)
-    fetch(choice.configs, f"the description of {source.repo}")
+    if not files.configs:
+        return _fetched(source, fetch_weights(), files)
+    fetch(files.configs, f"the description of {source.repo}")
     return Fetched(convert_checkpoint(snapshot, source.repo, fetch_weights), source.repo)

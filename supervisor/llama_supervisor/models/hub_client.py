@@ -1,4 +1,4 @@
-"""The calls to the Hub, with each failure turned into its cause and remedy."""
+"""Call the Hugging Face Hub, and turn each failure into a message with cause and remedy."""
 
 import errno
 import hashlib
@@ -8,7 +8,6 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,15 +19,9 @@ from huggingface_hub.utils.tqdm import tqdm
 from llama_supervisor.cache import cache_dir, writable
 from llama_supervisor.errors import StartupError
 from llama_supervisor.models.sources import HubSource
-from llama_supervisor.models.transfer import Download, Transient, damaged, retried
+from llama_supervisor.models.transfer import Download, TransientError, damaged, with_retries
 
 _SAFE_NAME = re.compile(r"\w[\w.-]*")
-
-
-@dataclass(frozen=True)
-class Listing:
-    commit: str
-    names: list[str]
 
 
 class HubClient:
@@ -37,20 +30,21 @@ class HubClient:
         self._endpoint = (os.environ.get("MODEL_ENDPOINT") or constants.ENDPOINT).rstrip("/")
         try:
             self._token = (token or hub.get_token() or "").strip()
-        except OSError:  # the home folder is another user's
+        except OSError:  # the token file is in another user's home folder
             self._token = ""
         self._api = hub.HfApi(self._endpoint, self._token or False)
         logging.getLogger("httpx2").setLevel(logging.WARNING)  # it logs signed addresses
 
-    def listing(self, timeout: float) -> Listing:
+    def list_files(self, timeout: float) -> tuple[str, list[str]]:
+        """Return the commit that the revision names, and the names of its files."""
         with self._explained():
             info = self._api.model_info(
                 self.source.repo, revision=self.source.revision, timeout=timeout
             )
         names = sorted(each.rfilename for each in info.siblings or [])
-        # They become paths in the cache.
+        # The names become paths in the cache, so none may lead out of it.
         names = [name for name in names if not {"", ".."} & set(name.split("/"))]
-        return Listing(self._safe(info.sha), names)
+        return self._safe(info.sha), names
 
     def plan_download(self, name: str, commit: str, folder: Path) -> Download:
         """Ask for a file's size and checksum. `folder` is the repository's folder in the cache."""
@@ -70,7 +64,7 @@ class HubClient:
                 raise damaged(f"{name} from {self.source.repo}")
             return file
 
-        metadata = retried(describe)
+        metadata = with_retries(describe)
         etag = self._safe(metadata.etag)
         # On a volume without links, the cache keeps a file's content in the snapshot itself.
         place = f"blobs/{etag}" if are_symlinks_supported(folder) else f"snapshots/{commit}/{name}"
@@ -106,7 +100,7 @@ class HubClient:
             status = _status(error)
             # The library's own text can hold a signed address.
             cause = f"HTTP {status}" if status else re.sub(r"\?\S+", "", str(error)).split("\n")[0]
-            raise Transient(
+            raise TransientError(
                 f"Cannot fetch {repo} from {self._endpoint}: {cause or type(error).__name__}",
                 "Check the network and HF_ENDPOINT. Where there is no way out, as under "
                 "SageMaker's network isolation, put the model in the model folder.",
@@ -135,9 +129,9 @@ def _status(error: BaseException) -> int | None:
 
 
 def _matches(file: Path, etag: str) -> bool:
-    """A large file's tag is its SHA-256, and a small one's is its Git hash."""
+    """Verify a file against its ETag: the SHA-256 of a large file, or a small one's Git hash."""
     algorithm = {64: "sha256", 40: "sha1"}.get(len(etag))
-    if algorithm is None:  # a mirror's own tag. The library has checked the size.
+    if algorithm is None:  # a mirror's ETag may be no hash; the library has checked the size
         return True
 
     def digest(prefix: bytes) -> str:
@@ -164,6 +158,6 @@ def _silent_bar(count: Callable[[int], None]) -> type[tqdm]:
             """Without this, Xet opens a second bar and counts each byte twice."""
 
         def set_transfer_postfix_str(self, text: str, refresh: bool) -> None:
-            """Goes with update_transfer."""
+            """Xet calls this on any bar that has update_transfer."""
 
     return Bar

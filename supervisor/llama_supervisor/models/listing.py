@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from llama_supervisor.errors import StartupError
 from llama_supervisor.models.diagnose import listed
@@ -23,13 +23,13 @@ _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q|bf|f|mxfp|nvfp|fp)(\d+)\w*(?=[./-])
 
 
 def ggufs_by_name(names: Collection[str], kind: Kind) -> list[str]:
-    """The first shards of the models or the projectors, judged before any byte is fetched."""
+    """Return the first shards of the models or projectors, judging by file name alone."""
     found = set()
     for name in names:
         base = PurePosixPath(name).name.lower()
         wanted = ("mmproj" in base) == (kind is Kind.PROJECTOR)
         usable = not base.startswith(".") and not any(word in base for word in _COMPANIONS)
-        if base.endswith(".gguf") and wanted and usable:
+        if named_gguf(base) and wanted and usable:
             found.add(first_shard(name))
     return sorted(found)
 
@@ -49,7 +49,7 @@ def pick_quant(ggufs: list[str], quant: str, repo: str) -> str:
 
 
 def projector_for(model: str, names: Collection[str]) -> str | None:
-    """As llama-server chooses: in the model's folder or above, and nearest to it in bits."""
+    """Choose as llama-server does: in the model's folder or above, with the closest bit width."""
     folders = PurePosixPath(model).parents
     near = [n for n in ggufs_by_name(names, Kind.PROJECTOR) if PurePosixPath(n).parent in folders]
     return min(
@@ -65,6 +65,10 @@ def all_shards(name: str, names: Collection[str], store: str) -> list[str]:
             "Upload them, or choose another model."
         )
     return shards
+
+
+def named_gguf(name: str | Path) -> bool:
+    return str(name).lower().endswith(".gguf")
 
 
 def is_weights(name: str) -> bool:

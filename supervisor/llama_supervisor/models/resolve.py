@@ -1,4 +1,4 @@
-"""From what the user asked for to checked files on disk.
+"""Find the model, projector and draft that a request names, fetching them if need be.
 
 The process that runs this may be killed at any moment, so whatever it writes is renamed into
 place. The modules for the Hub and S3 are imported only when a model comes from there.
@@ -15,14 +15,7 @@ from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.files import fits, load_model
 from llama_supervisor.models.folder import Survey, first_of, survey
 from llama_supervisor.models.sources import HubSource, S3Source, Source, parse_hub, parse_source
-from llama_supervisor.models.types import (
-    Fetched,
-    Kind,
-    Model,
-    ModelFiles,
-    ModelRequest,
-    Reference,
-)
+from llama_supervisor.models.types import Fetched, Kind, Model, ModelFiles, ModelRequest, Reference
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +32,7 @@ _WHERE_IT_BELONGS = {
 
 
 def resolve_models(request: ModelRequest) -> ModelFiles:
-    """Blocks while it downloads or converts."""
+    """Return the request's files. This blocks while it downloads or converts."""
     try:
         return _Resolver(request).resolve()
     except OSError as error:
@@ -56,7 +49,7 @@ class _Resolver:
         if request.model_dir:
             self._folder = Path(request.model_dir.value.strip()).absolute()
         self._wants_projector = request.find_projector and request.projector is None
-        # Parsed first, so that a slip in one does not wait for the download of another.
+        # These are parsed now, so that a typo in them is reported before the model is downloaded.
         self._draft = request.draft and parse_source(request.draft, self._folder)
         self._projector = request.projector and parse_source(request.projector, self._folder)
 
@@ -165,7 +158,7 @@ class _Resolver:
         raise StartupError(f"No model was found. {found.why_empty()}{advice}")
 
     def _without_draft(self, paths: list[Path]) -> list[Path]:
-        """A draft that was packed with the model is no rival to it."""
+        """Leave out the draft model, so that it is not mistaken for the main one in its folder."""
         if not isinstance(draft := self._draft, Path):
             return paths
         return [path for path in paths if not path.is_relative_to(draft)] or paths

@@ -6,30 +6,27 @@ import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import boto3
 from boto3.exceptions import Boto3Error
+from botocore import exceptions
 from botocore.config import Config
-from botocore.exceptions import (
-    BotoCoreError,
-    ClientError,
-    NoCredentialsError,
-    ParamValidationError,
-)
 from s3transfer.exceptions import S3DownloadFailedError
 
 from llama_supervisor.cache import cache_dir
 from llama_supervisor.errors import StartupError
+from llama_supervisor.models import transfer
 from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.diagnose import PEEK_SIZE, listed, not_gguf
-from llama_supervisor.models.files import first_shard, glance, shard_names
+from llama_supervisor.models.files import first_shard, peek_kind, shard_names
 from llama_supervisor.models.folder import first_of
 from llama_supervisor.models.header import MAGIC
-from llama_supervisor.models.listing import all_shards, checkpoint_files, is_checkpoint
+from llama_supervisor.models.listing import all_shards, checkpoint_files, is_checkpoint, named_gguf
 from llama_supervisor.models.sources import S3Source
-from llama_supervisor.models.transfer import Download, Transient, damaged, download_all, retried
+from llama_supervisor.models.transfer import Download, TransientError
 from llama_supervisor.models.types import Fetched, Kind
 
 if TYPE_CHECKING:
@@ -37,8 +34,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_MOST_KEYS = 10_000
-_MOST_PEEKS = 64
+_MAX_KEYS = 10_000
+_MAX_PEEKS = 64
 _CONFIG = Config(
     connect_timeout=5,
     max_pool_connections=40,  # four files at once, each in ten ranges
@@ -47,13 +44,13 @@ _CONFIG = Config(
 
 
 def fetch_s3(source: S3Source, kind: Kind, projector: bool, setting: str) -> Fetched:
-    return retried(lambda: _Bucket(source).fetch(kind, projector, setting))
+    return transfer.with_retries(lambda: _Bucket(source).fetch(kind, projector, setting))
 
 
 class _Bucket:
     def __init__(self, source: S3Source) -> None:
         self._bucket, self._key = source.bucket, source.key
-        self._starts: dict[str, bytes] = {}
+        self._start = cache(self._read_start)
         with self._explained(source.key):
             self._client = boto3.Session().client("s3", config=_CONFIG)
 
@@ -84,9 +81,9 @@ class _Bucket:
         with self._explained(self._key):
             try:
                 self._client.head_object(Bucket=self._bucket, Key=self._key)
-            except ClientError as error:
+            except exceptions.ClientError as error:
                 # A role that is confined to a prefix gets 403 for the prefix's own name.
-                if _status(error) == 404 or (_status(error) == 403 and not _named_gguf(self._key)):
+                if _status(error) == 404 or (_status(error) == 403 and not named_gguf(self._key)):
                     return False
                 raise
         return True
@@ -97,33 +94,34 @@ class _Bucket:
                 Bucket=self._bucket,
                 Prefix=prefix,
                 Delimiter="" if deep else "/",
-                PaginationConfig={"MaxItems": _MOST_KEYS},
+                PaginationConfig={"MaxItems": _MAX_KEYS},
             )
             keys = [each["Key"] for page in pages for each in page.get("Contents", [])]
         hidden = re.compile(r"(^|/)(\.|__MACOSX/|$)")
         return sorted(key for key in keys if not hidden.search(key.removeprefix(prefix)))
 
-    def _start(self, key: str) -> bytes:
-        if key not in self._starts:
-            with self._explained(key):
-                try:
-                    span = f"bytes=0-{PEEK_SIZE - 1}"
-                    answer = self._client.get_object(Bucket=self._bucket, Key=key, Range=span)
-                    self._starts[key] = answer["Body"].read()
-                except ClientError as error:
-                    if _status(error) != 416:  # an empty object has no range
-                        raise
-        return self._starts.get(key, b"")
+    def _read_start(self, key: str) -> bytes:
+        with self._explained(key):
+            try:
+                span = f"bytes=0-{PEEK_SIZE - 1}"
+                answer = self._client.get_object(Bucket=self._bucket, Key=key, Range=span)
+                return answer["Body"].read()
+            except exceptions.ClientError as error:
+                if _status(error) == 416:  # S3 answers a range of an empty object with 416
+                    return b""
+                raise
 
     def _ggufs(self, keys: list[str], kind: Kind) -> list[str]:
-        """Judged by their first bytes, as files on disk are. One key stands for all shards."""
-        likely = [key for key in keys if _named_gguf(key)]
+        """Return one key for each model of this kind, judging by the objects' first bytes."""
+        likely = [key for key in keys if named_gguf(key)]
         likely += [key for key in keys if posixpath.splitext(key)[1] in ("", ".bin")]
         firsts: dict[str, str] = {}
         for key in likely:
             firsts.setdefault(first_shard(key), key)
-        starts = {key: self._start(key) for key in list(firsts.values())[:_MOST_PEEKS]}
-        return [k for k, start in starts.items() if start[:4] == MAGIC and glance(k, start) is kind]
+        starts = {key: self._start(key) for key in list(firsts.values())[:_MAX_PEEKS]}
+        return [
+            k for k, start in starts.items() if start[:4] == MAGIC and peek_kind(k, start) is kind
+        ]
 
     def _projector_beside(self, key: str) -> str | None:
         with suppress(StartupError):  # a role may read one object without the right to list
@@ -156,36 +154,36 @@ class _Bucket:
         )
 
     def _download(self, keys: list[str]) -> Path:
-        """Objects of one folder go into one folder, named after their versions."""
+        """Download objects into a folder named after their ETags, so a change gets a new one."""
         heads = {key: self._head(key) for key in keys}
         versions = [(self._bucket, key, head["ETag"]) for key, head in heads.items()]
         folder = cache_dir() / "s3" / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
-        downloads = [self._plan(key, head, folder) for key, head in heads.items()]
-        download_all(self._uri(keys[0]), folder, downloads, "XDG_CACHE_HOME")
+        downloads = [self._plan_download(key, head, folder) for key, head in heads.items()]
+        transfer.download_all(self._uri(keys[0]), folder, downloads, "XDG_CACHE_HOME")
         return folder
 
     def _head(self, key: str) -> "Head":
         with self._explained(key):
             return self._client.head_object(Bucket=self._bucket, Key=key)
 
-    def _plan(self, key: str, head: "Head", folder: Path) -> Download:
-        believed = {None, head["ETag"]}
+    def _plan_download(self, key: str, head: "Head", folder: Path) -> Download:
+        accepted = {None, head["ETag"]}
 
         def fetch(scratch: Path, count: Callable[[int], None]) -> Path:
             file = scratch / "object"
             with self._explained(key):
                 self._client.download_file(self._bucket, key, str(file), Callback=count)
                 etag = self._etag_of(file, key, head)
-            # Some stores' tags only look like MD5s. Damage would not come out the same twice.
-            if file.stat().st_size != head["ContentLength"] or etag not in believed:
-                believed.add(etag)
-                raise damaged(self._uri(key))
+            # Some stores' ETags only look like MD5s, so accept a digest that we get twice.
+            if file.stat().st_size != head["ContentLength"] or etag not in accepted:
+                accepted.add(etag)
+                raise transfer.damaged(self._uri(key))
             return file
 
         return Download(folder / posixpath.basename(key), head["ContentLength"], fetch)
 
     def _etag_of(self, file: Path, key: str, head: "Head") -> str | None:
-        """The file's MD5, or the MD5 of its parts' MD5s. None where S3 computes neither."""
+        """Compute the ETag as S3 does, from MD5s. Return None if this object's is not one."""
         tag = re.fullmatch(r'"[0-9a-f]{32}(?:-([1-9]\d*))?"', head["ETag"])
         opaque = "kms" in head.get("ServerSideEncryption", "") or self._bucket.endswith("--x-s3")
         if not tag or opaque:
@@ -212,14 +210,14 @@ class _Bucket:
         network = "Check the region, the network and, in a VPC, its S3 endpoint."
         try:
             yield
-        except NoCredentialsError:
+        except exceptions.NoCredentialsError:
             raise StartupError(
                 f"There are no AWS credentials to read {uri} with. "
                 "Give the container a role, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             ) from None
-        except ParamValidationError:
+        except exceptions.ParamValidationError:
             raise StartupError(f"{uri} is not a valid address. Write s3://bucket/key.") from None
-        except ClientError as error:
+        except exceptions.ClientError as error:
             cause = f"Cannot read {uri}: {error.response['Error'].get('Message')}"
             if _status(error) == 404:
                 raise StartupError(f"{cause}. Check the bucket's name and the key.") from None
@@ -228,17 +226,13 @@ class _Bucket:
                     f"{cause}. The credentials must be valid, and allow s3:GetObject, "
                     "and s3:ListBucket for a prefix."
                 ) from None
-            raise Transient(cause, network) from None
-        except (BotoCoreError, Boto3Error, S3DownloadFailedError, ValueError) as error:
-            raise Transient(f"Cannot read {uri}: {error}", network) from None
+            raise TransientError(cause, network) from None
+        except (exceptions.BotoCoreError, Boto3Error, S3DownloadFailedError, ValueError) as error:
+            raise TransientError(f"Cannot read {uri}: {error}", network) from None
 
 
-def _status(error: ClientError) -> int:
+def _status(error: exceptions.ClientError) -> int:
     return error.response["ResponseMetadata"]["HTTPStatusCode"]
-
-
-def _named_gguf(key: str) -> bool:
-    return key.lower().endswith(".gguf")
 
 
 def _md5_of_parts(path: Path, sizes: list[int]) -> list[bytes]:

@@ -46,18 +46,18 @@ Source = Path | HubSource | S3Source
 
 
 def parse_source(reference: Reference, model_dir: Path) -> Source:
-    """What is on disk wins over a Hub id of the same spelling."""
+    """A path that exists on disk wins over a Hub id of the same spelling."""
     value = reference.value.strip()
     if "://" in value and not value.startswith("file://"):
         return _parse_uri(value, reference.origin)
-    path = Path(os.path.expanduser(value.removeprefix("file://")))  # noqa: PTH111 (Path's raises)
+    path = Path(os.path.expanduser(value.removeprefix("file://")))  # noqa: PTH111 (Path may raise)
     places = list(dict.fromkeys([path.absolute(), (model_dir / path).absolute()]))
     for place in places:
         if value and os.path.lexists(place):
             return place
     if _HUB_ID.fullmatch(value) and not value.lower().endswith(".gguf"):
         return parse_hub(reference)
-    if closed := _closed_parent(places[-1]):
+    if closed := _forbidden_parent(places[-1]):
         raise StartupError(unreadable(closed, PermissionError()))
     raise StartupError(
         f"{reference.origin} is {value!r}, but there is no {' or '.join(map(str, places))}. "
@@ -86,15 +86,15 @@ def _parse_uri(value: str, origin: str) -> HubSource | S3Source:
         return S3Source(match["bucket"], match["key"] or "")
     if value.startswith("hf://") or _HUB_URIS[1].fullmatch(value):
         return parse_hub(Reference(value, origin))
-    scheme = value.partition("://")[0]  # the rest may hold a signature
+    scheme = value.partition("://")[0]  # the rest may hold a signature, so it is never shown
     other = " For a web address use SM_LLAMA_CPP_MODEL_URL." if scheme.startswith("http") else ""
     raise StartupError(
         f"{origin} is a {scheme}:// address that the gateway cannot fetch. Give {_FORMS}.{other}"
     )
 
 
-def _closed_parent(path: Path) -> Path | None:
-    """A folder on the way that this user may not enter, so that the path only seems missing."""
+def _forbidden_parent(path: Path) -> Path | None:
+    """Find a parent folder that this user may not enter, which makes the path seem missing."""
     folders = filter(os.path.isdir, path.parents)
     return next((folder for folder in folders if not os.access(folder, os.X_OK)), None)
 

@@ -1,4 +1,4 @@
-"""Downloads from any store: parallel, retried, whole or absent, with progress for a log."""
+"""Download files in parallel, with retries and logged progress. No partial file is ever kept."""
 
 import logging
 import shutil
@@ -23,8 +23,8 @@ _PARALLEL_FILES = 4
 _SECONDS_BETWEEN_LINES = 5
 
 
-class Transient(Exception):
-    """A failure that another try may not meet."""
+class TransientError(Exception):
+    """A failure that may go away on a retry."""
 
     def __init__(self, cause: str, remedy: str) -> None:
         super().__init__(f"{cause}. {remedy}")
@@ -35,7 +35,7 @@ class Transient(Exception):
 class Download:
     target: Path
     size: int
-    # Given an empty folder and a counter of bytes, it returns the checked file that it put there.
+    # Downloads into an empty folder, reports bytes to the callback, and returns the checked file.
     fetch: Callable[[Path, Callable[[int], None]], Path]
 
     @property
@@ -44,7 +44,7 @@ class Download:
 
 
 def download_all(name: str, home: Path, downloads: list[Download], setting: str) -> None:
-    """Fetch what is missing. `home` holds the unfinished files, and `setting` moves it."""
+    """Fetch the missing files through `home`. Errors name `setting` as the way to move it."""
     if all(each.done for each in downloads):
         return
     scratch = home / ".unfinished"
@@ -63,7 +63,7 @@ def download_all(name: str, home: Path, downloads: list[Download], setting: str)
                     partial(_download, each, scratch / str(number), progress)
                     for number, each in enumerate(missing)
                 )
-                list(pool.map(retried, attempts))
+                list(pool.map(with_retries, attempts))
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
     log.info("Downloaded %s", name)
@@ -79,7 +79,7 @@ def _download(download: Download, folder: Path, progress: "Progress") -> None:
 
     try:
         file = download.fetch(folder, count)
-    except Transient:
+    except TransientError:
         progress.advance(-sum(counted))
         shutil.rmtree(folder)
         raise
@@ -87,21 +87,21 @@ def _download(download: Download, folder: Path, progress: "Progress") -> None:
     file.replace(download.target)
 
 
-def retried(attempt: Callable[[], T]) -> T:
+def with_retries(attempt: Callable[[], T]) -> T:
     for pause in RETRY_PAUSES:
         try:
             return attempt()
-        except Transient as error:
+        except TransientError as error:
             log.warning("Trying again in %d s: %s", pause, error.cause)
             time.sleep(pause)
     try:
         return attempt()
-    except Transient as error:
+    except TransientError as error:
         raise StartupError(str(error)) from None
 
 
-def damaged(name: str) -> Transient:
-    return Transient(
+def damaged(name: str) -> TransientError:
+    return TransientError(
         f"{name} arrived damaged: it does not match its checksum",
         "Check any proxy or mirror on the way, and the disk.",
     )

@@ -35,7 +35,7 @@ class ModelRequest:
     projector: Reference | None = None
     find_projector: bool = True
     draft: Reference | None = None
-    engine_fetches_model: bool = False  # --model-url and the like: finding none is no error
+    engine_fetches_model: bool = False  # with --model-url and the like, no file need be found
     hf_token: str | None = field(default=None, repr=False)
     offline: bool = False
 
@@ -46,8 +46,19 @@ class Model:
     kind: Kind
     size: int  # bytes, over all shards
     metadata: Mapping[str, Any]  # the GGUF header's values, without the long arrays
-    reason: str  # why this file, as `plan` prints it
+    reason: str  # why this file was chosen, as `plan` prints it
     name: str = ""  # the default alias: a Hub model's id, else the file's name
+
+    @property
+    def architecture(self) -> str:
+        return str(self.metadata.get("general.architecture", "unknown"))
+
+    def number(self, key: str) -> int:
+        """Read `ARCHITECTURE.key` from the header: 0 if absent, the largest if it is per layer."""
+        value = self.metadata.get(f"{self.architecture}.{key}")
+        if isinstance(value, list | tuple):
+            value = max(value, default=0)
+        return value if isinstance(value, int) else 0
 
 
 @dataclass(frozen=True)

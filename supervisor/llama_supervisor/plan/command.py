@@ -1,4 +1,4 @@
-"""Settings, files and sizes, joined into one command. Nothing here does I/O."""
+"""Merge the user's flags and the gateway's defaults into one command, without any I/O."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -16,8 +16,8 @@ MASK = "***"
 # Any user can read a process's arguments, so these travel in the engine's environment.
 SECRETS = ("--api-key", "--hf-token", "--model-url", "--mmproj-url", "--mcp-servers-json")
 
-# The gateway listens and reads key files itself, and cannot do without the engine's metrics.
-_TAKEN_OVER = ("--host", "--port", "--reuse-port", "--metrics", "--api-key", "--api-key-file")
+# The gateway sets these itself: it does the listening, reads key files and needs the metrics.
+_GATEWAY_FLAGS = ("--host", "--port", "--reuse-port", "--metrics", "--api-key", "--api-key-file")
 # AIP_MODE and LLAMA_SERVER_ROUTER_PORT change how the engine listens.
 _HIDDEN = (*SAGEMAKER_PREFIXES, ENGINE_PREFIX, "LLAMA_API_KEY", "AIP_", "LLAMA_SERVER_ROUTER_")
 # The engine zeroes its whole KV cache as it starts, which small pages make several times slower.
@@ -26,7 +26,7 @@ _SPARE_THREADS = 4  # for health checks, scrapes and connections that are closin
 
 
 def engine_environment(environ: Mapping[str, str]) -> dict[str, str]:
-    """The engine gets its settings from the plan alone."""
+    """Remove the engine's settings from the environment, so that only the plan configures it."""
     return _HUGE_PAGES | {k: v for k, v in environ.items() if not k.startswith(_HIDDEN)}
 
 
@@ -70,15 +70,16 @@ def build_plan(
         api_keys=api_keys,
         slots=slots,
         context=context,
-        places_requests=slots > 1 and not shared and _can_place(planned),
+        places_requests=slots > 1 and not shared and _can_choose_slot(planned),
         memory=promised,
     )
 
 
-def _can_place(planned: EngineFlags) -> bool:
-    """Whether naming a request's slot loses no cached prompt, and overrules no wish of the user's.
+def _can_choose_slot(planned: EngineFlags) -> bool:
+    """Whether the gateway can pick each request's slot without losing cached prompts.
 
-    Only newer engines, known here by a flag of their age, save and restore a named slot's prompt.
+    Only engines new enough to have --kv-unified-per-slot restore a cached prompt into a chosen
+    slot. A user who sets a slot flag wants the engine to choose.
     """
     return (
         "--kv-unified-per-slot" in planned.options
@@ -92,22 +93,22 @@ class _Command:
 
     def __init__(self, user: EngineFlags) -> None:
         self._options = user.options
-        self.given = {o: s for o, s in user.given.items() if not _is_taken_over(s)}
+        self.given = {o: s for o, s in user.given.items() if not _belongs_to_gateway(s)}
         self._reasons = {o: f"set by {s.origin}" for o, s in self.given.items()}
 
     def offer(self, *choices: Choice) -> None:
         for choice in choices:
-            if (option := self._options.get(choice.flag)) is None:
-                continue  # an engine from before that flag
+            if (option := self._options.by_name.get(choice.flag)) is None:
+                continue  # this engine is older than the flag
             if (own := self.given.get(option)) is None:
                 self.given[option] = Setting(option, "", choice.values, name=choice.flag)
                 self._reasons[option] = choice.reason
-            elif choice.flag == "--ctx-size":  # the user's figure, multiplied for the slots
+            elif choice.flag == "--ctx-size":  # sizing multiplies the user's value by the slots
                 self.given[option] = replace(own, values=choice.values)
                 self._reasons[option] = f"{choice.reason} by {own.origin}"
 
     def render(self) -> tuple[list[str], dict[str, str], list[Choice]]:
-        """The arguments, the variables that carry secrets, and both as `plan` shows them."""
+        """Return the arguments, the variables that carry secrets, and the choices for `plan`."""
         arguments, secrets, choices = [], {}, []
         for option, setting in self.given.items():
             secret = option.among(SECRETS)
@@ -121,14 +122,14 @@ class _Command:
         return arguments, secrets, choices
 
 
-def _is_taken_over(setting: Setting) -> bool:
+def _belongs_to_gateway(setting: Setting) -> bool:
     if setting.option.flag == "--threads-http":
-        return int(setting.values[0]) < 1  # which asks for a default
-    return setting.option.among(_TAKEN_OVER)
+        return int(setting.values[0]) < 1  # a value below 1 asks for the default
+    return setting.option.among(_GATEWAY_FLAGS)
 
 
 def _occurrences(setting: Setting) -> list[tuple[str, ...]]:
-    """The values after each use of the setting's flag."""
+    """Return the values for each time that the setting's flag appears in the command."""
     if setting.option.among(COMMA_LISTS):
         return [(",".join(setting.values),)]
     if setting.option.among(REPEATABLE):
@@ -137,12 +138,12 @@ def _occurrences(setting: Setting) -> list[tuple[str, ...]]:
 
 
 def _quoted(key: str) -> str:
-    """A key as one field of the engine's comma-separated list."""
+    """Quote a key as one field of the engine's comma-separated list."""
     return '"{}"'.format(key.replace('"', '""')) if "," in key or key.startswith('"') else key
 
 
 def _cache(planned: EngineFlags, files: ModelFiles) -> tuple[bool, int | None, int | None]:
-    """What the engine makes of its flags: whether slots share, the total, and one request's part.
+    """Predict the KV cache: whether slots share it, its total tokens, and one request's tokens.
 
     The sizes are None where the engine will choose them.
     """

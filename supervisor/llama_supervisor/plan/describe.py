@@ -1,11 +1,11 @@
-"""A plan as `llama-gateway plan` prints it."""
+"""Format a plan for `llama-gateway plan` and the start-up log."""
 
 import shlex
 
 from llama_supervisor.plan.command import MASK, SECRETS
 from llama_supervisor.plan.types import Choice, EnginePlan
 
-_WIDEST = 44
+_MAX_FLAG_WIDTH = 44
 
 
 def describe(plan: EnginePlan) -> str:
@@ -27,7 +27,7 @@ def describe(plan: EnginePlan) -> str:
     ]
     lines += ["", "Command", f"  {shlex.join(masked)}", "", "Why"]
     flags = [_shortened(choice) for choice in plan.choices]
-    width = max((len(flag) for flag in flags if len(flag) <= _WIDEST), default=0)
+    width = max((len(flag) for flag in flags if len(flag) <= _MAX_FLAG_WIDTH), default=0)
     for flag, choice in zip(flags, plan.choices, strict=True):
         passed = "" if choice.flag in argv else "; passed in the environment"
         lines.append(f"  {flag:<{width}}  {choice.reason}{passed}")
@@ -35,7 +35,7 @@ def describe(plan: EnginePlan) -> str:
 
 
 def capacity(plan: EnginePlan) -> str:
-    """The figure that users most often misjudge, since the engine divides --ctx-size."""
+    """State one request's context. Users misjudge it, because slots divide --ctx-size."""
     context = f"{plan.context:,} tokens" if plan.context else "the context that the engine chooses"
     slots = f"{plan.slots} slots" if plan.slots > 1 else "1 slot"
     sharing = " that share one KV cache" if plan.shared_cache and plan.slots > 1 else ""
@@ -43,7 +43,7 @@ def capacity(plan: EnginePlan) -> str:
 
 
 def _shortened(choice: Choice) -> str:
-    """One line for each flag. The command above has a template in full."""
+    """Cut a value of several lines, such as a template, which the command shows in full."""
     values = (
         f"{value.splitlines()[0][:30]}..." if "\n" in value else value for value in choice.values
     )

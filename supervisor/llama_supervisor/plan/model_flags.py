@@ -17,7 +17,8 @@ def model_choices(engine: ResolvedEngine) -> list[Choice]:
         choices += _mode(flags, model)
         # The engine splits an alias at commas.
         choices.append(Choice("--alias", (model.name.replace(",", "_"),), "the model's name"))
-    if files.draft and _is_plain_draft(files.draft) and _offers(flags, "draft-simple"):
+    option = flags.options.by_name.get("--spec-type")
+    if files.draft and not _is_draft_head(files.draft) and option and "draft-simple" in option.hint:
         why = "newer engines load a draft model but do not use it without this"
         choices.append(Choice("--spec-type", ("draft-simple",), why))
     if engine.downloads and (url := flags.text("--model-url")):
@@ -26,7 +27,7 @@ def model_choices(engine: ResolvedEngine) -> list[Choice]:
 
 
 def _url_choices(url: str, downloads: Path) -> list[Choice]:
-    """Given only --model-url, the engine would start as a router."""
+    """Name a file for the download, since --model-url alone starts the engine in router mode."""
     parts = urlsplit(url)
     name = Path(parts.path).name or "model.gguf"
     digest = hashlib.sha256(f"{parts.hostname}{parts.path}".encode()).hexdigest()[:12]
@@ -55,12 +56,7 @@ def _mode(flags: EngineFlags, model: Model) -> list[Choice]:
     return []
 
 
-def _is_plain_draft(draft: Model) -> bool:
+def _is_draft_head(draft: Model) -> bool:
     """The engine recognises draft heads by itself, but not a small ordinary model."""
-    architecture = draft.metadata.get("general.architecture")
-    is_head = architecture in ("dflash", "eagle3") or str(architecture).endswith("assistant")
-    return not is_head and not draft.metadata.get(f"{architecture}.nextn_predict_layers")
-
-
-def _offers(flags: EngineFlags, speculation: str) -> bool:
-    return "--spec-type" in flags.options and speculation in flags.options["--spec-type"].hint
+    named = draft.architecture in ("dflash", "eagle3") or draft.architecture.endswith("assistant")
+    return named or bool(draft.number("nextn_predict_layers"))

@@ -8,11 +8,10 @@ from collections.abc import Sequence
 
 from llama_supervisor.binary.find import find_engine
 from llama_supervisor.binary.gpu import find_nvidia, library_path
-from llama_supervisor.binary.probe import EngineBinary, probe_engine, shortcomings
+from llama_supervisor.binary.probe import EngineBinary, hardware_warnings, probe_engine
 from llama_supervisor.cache import cache_dir
 from llama_supervisor.errors import StartupError
-from llama_supervisor.flags.checks import adapter_bytes, check_config_files, check_flags
-from llama_supervisor.flags.keys import read_api_keys
+from llama_supervisor.flags import checks
 from llama_supervisor.flags.read import EngineFlags, read_flags
 from llama_supervisor.flags.sources import model_request, without_sources
 from llama_supervisor.machine import cpu_flags
@@ -34,12 +33,12 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
         log.info("Driver %s is old, so CUDA runs on %s", nvidia.driver, nvidia.compatibility)
     path = find_engine(binary, environ)
     probed = probe_engine(path, engine_environment(environ) | libraries, nvidia)
-    check_config_files(probed.options, environ)
+    checks.check_config_files(probed.options, environ)
 
     # Check every spec first, so that a typo in one does not wait for another's download.
     all_flags = [_checked_flags(probed, spec) for spec in specs]
-    all_keys = [read_api_keys(flags) for flags in all_flags]
-    for warning in shortcomings(probed, cpu_flags(), nvidia):
+    all_keys = [checks.read_api_keys(flags) for flags in all_flags]
+    for warning in hardware_warnings(probed, cpu_flags(), nvidia):
         log.warning("%s", warning)
 
     engines = []
@@ -50,7 +49,7 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
         downloads = cache_dir() / "urls" if flags.text("--model-url") else None
         if downloads:
             downloads.mkdir(exist_ok=True)
-        adapters = adapter_bytes(flags)
+        adapters = checks.adapter_bytes(flags)
         engines.append(
             ResolvedEngine(spec.name, probed, flags, files, env, keys, adapters, downloads)
         )
@@ -60,7 +59,7 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
 def _checked_flags(binary: EngineBinary, spec: EngineSpec) -> EngineFlags:
     try:
         flags = read_flags(binary.options, spec.arguments, spec.environ if spec.primary else {})
-        check_flags(flags)
+        checks.check_flags(flags)
     except StartupError as error:
         if spec.primary:
             raise

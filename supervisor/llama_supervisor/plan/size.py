@@ -76,7 +76,7 @@ def _reserved_bytes(engine: ResolvedEngine) -> int:
 
 
 def _threads(engines: Sequence[ResolvedEngine], machine: Machine) -> list[tuple[Choice, ...]]:
-    """Cores go by the size of the weights. Engines that compete for one slow down severalfold."""
+    """Divide the cores by model size, since engines that share a core run several times slower."""
     if machine.cores is None:
         return [()] * len(engines)
     sizes = [engine.files.model.size if engine.files.model else 1 for engine in engines]

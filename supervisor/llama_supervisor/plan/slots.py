@@ -14,19 +14,19 @@ from llama_supervisor.plan.memory import DEFAULT_UBATCH, MIB
 from llama_supervisor.plan.model_flags import modes
 from llama_supervisor.plan.types import Choice
 
-MOST_SLOTS = 16
+MAX_SLOTS = 16
 ENGINE_SLOTS = 4  # what the engine chooses by itself
-LEAST_CONTEXT = 4096  # the engine's own floor when it shrinks a context
+MIN_CONTEXT = 4096  # the engine's own floor when it shrinks a context
 
 _REQUEST_BODIES = 384 * MIB
 _ENGINE_BATCH = 2048
 _ENGINE_PROMPT_CACHE = 8192 * MIB
 _LAYOUT_FLAGS = ("--parallel", "--kv-unified", "--kv-unified-per-slot")
-# These projectors' images attend both ways, so that each must fit one physical batch.
+# These projectors use non-causal attention, so a whole image must fit in one physical batch.
 _WHOLE_IMAGE_TOKENS = {"gemma3": 256, "gemma4v": 1120, "gemma4uv": 1120, "deepseek4v": 384}
-# Not for a larger batch, where attention over all the inputs in it would cost more than is saved.
+# Only encoders with a small batch get these. In a large one, attention costs more than they save.
 _ENCODER_SLOTS = (
-    Choice("--parallel", (str(MOST_SLOTS),), "so that short inputs fill a batch together"),
+    Choice("--parallel", (str(MAX_SLOTS),), "so that short inputs fill a batch together"),
     Choice("--kv-unified", (), "so that each slot keeps the whole context"),
 )
 
@@ -34,16 +34,16 @@ _ENCODER_SLOTS = (
 @dataclass(frozen=True)
 class Sizing:
     choices: tuple[Choice, ...]
-    needs: int | None  # bytes of its room that the engine will take, where that is known
+    needs: int | None  # the bytes of `room` that the engine will take, or None if unknown
 
 
 def slot_layout(context: int, affordable: int, asked: bool, drafts: bool) -> tuple[int, bool]:
-    """How many slots, and whether they share one cache of `context` or each have their own.
+    """Return the number of slots, and whether they share one KV cache of `context` tokens.
 
     `affordable` is the tokens of KV cache that memory allows. `asked` is whether the user chose
     the context.
     """
-    most = ENGINE_SLOTS if drafts else MOST_SLOTS  # drafting only pays in small batches
+    most = ENGINE_SLOTS if drafts else MAX_SLOTS  # speculative decoding helps only small batches
     # The engine touches its whole cache as it starts, so a 128k default is never multiplied.
     tokens = min(affordable, 262_144 if asked else 65_536)
     if (separate := min(most, tokens // context)) >= ENGINE_SLOTS:
@@ -52,7 +52,7 @@ def slot_layout(context: int, affordable: int, asked: bool, drafts: bool) -> tup
 
 
 def size_engine(flags: EngineFlags, files: ModelFiles, room: int | None, gpu: int) -> Sizing:
-    """`gpu` is the memory of the GPUs in use. Choices that the user has made are dropped later."""
+    """`gpu` is the memory of the GPUs in use. `build_plan` drops choices that the user made."""
     model = files.model
     pooled = any(modes(flags, model))
     per_token = None if gpu else memory.token_bytes(files, flags)
@@ -93,8 +93,8 @@ def _context(
     if not asked and (per_slot := flags.number("--kv-unified-per-slot") or 0) > 0:
         return per_slot * slot_count(flags), []
     if not flags.number("--ctx-size") and not is_unified(flags):
-        context *= slot_count(flags)  # as newer engines do
-    fits = max(LEAST_CONTEXT, room * 7 // 8 // per_token // 256 * 256)
+        context *= slot_count(flags)  # newer engines give each slot the whole default context
+    fits = max(MIN_CONTEXT, room * 7 // 8 // per_token // 256 * 256)
     shrunk = not asked and context > fits and flags.text("--fit") != "off"
     if shrunk:
         context, why = fits, f"what memory allows of the default {context:,}"
@@ -133,7 +133,7 @@ def _whole_input(flags: EngineFlags, files: ModelFiles, context: int, pooled: bo
         last_token = (flags.text("--pooling") or "") == "last" or (
             not flags.on("--pooling")
             and not flags.on("--reranking")
-            and memory.header_number(files.model, "pooling_type") == 3
+            and files.model.number("pooling_type") == 3
         )
         return 0 if last_token and not memory.is_encoder(files.model) else context
     if files.projector:
@@ -176,7 +176,7 @@ def _prompt_cache(
     elif room is None:
         return 0, []
     else:
-        # Older engines add an entry before they evict one, hence half of what is free.
+        # Older engines add an entry before they evict one, so the cache gets half of what is free.
         free = room // 2 if needs is None else room - needs
         size = max(0, min(room // 4, (free - _REQUEST_BODIES) // 2, _ENGINE_PROMPT_CACHE))
         why = f"MiB for cached prompts, at most a quarter of the {max(room, 0) // MIB:,} MiB left"

@@ -1,7 +1,7 @@
 import pytest
 
 from llama_supervisor.binary.gpu import Nvidia
-from llama_supervisor.binary.probe import probe_engine, read_engine, shortcomings
+from llama_supervisor.binary.probe import hardware_warnings, probe_engine, read_engine
 from llama_supervisor.errors import StartupError
 from tests.supervisor.support import GPU, HELP, OLD_DRIVER, PLAIN, TUNED, write_engine
 
@@ -46,6 +46,6 @@ def test_an_engine_that_cannot_run(tmp_path, script, message):
 )
 def test_unused_hardware_is_reported(tmp_path, start_log, has_gpu, expected):
     engine = read_engine(tmp_path / "llama-server", HELP, start_log)
-    found = shortcomings(engine, {"avx", "avx2"}, Nvidia("535.1", None) if has_gpu else None)
+    found = hardware_warnings(engine, {"avx", "avx2"}, Nvidia("535.1", None) if has_gpu else None)
     assert len(found) == bool(expected)
     assert all(part in found[0] for part in expected)

@@ -105,7 +105,9 @@ def test_a_template_arrives_unchanged(text):
     assert flags("--chat-template={" + text) == ["--chat-template", "{" + text]
 
 
-@given(st.lists(st.sampled_from(OPTIONS.names()) | st.text("-=' a1,[\"", max_size=8), max_size=5))
+@given(
+    st.lists(st.sampled_from(list(OPTIONS.by_name)) | st.text("-=' a1,[\"", max_size=8), max_size=5)
+)
 def test_any_arguments_give_a_command_or_a_message(arguments):
     with suppress(StartupError):
         listen_address(arguments, {})

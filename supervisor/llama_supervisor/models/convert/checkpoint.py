@@ -1,48 +1,35 @@
 """Read the files of a Transformers checkpoint."""
 
 import json
-import math
-from dataclasses import dataclass
+from math import prod
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gguf.utility import SafetensorsLocal
+from gguf.utility import LocalTensor, SafetensorsLocal
 from numpy.typing import NDArray
 
 from llama_supervisor.errors import StartupError
 from llama_supervisor.models.diagnose import COPY_AGAIN, identify, unreadable
 from llama_supervisor.models.listing import is_weights
 
-_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+FLOAT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
 
 
 class Unsupported(Exception):
-    """A sound checkpoint that we cannot prove we would convert faithfully. The text says why."""
+    """The checkpoint is valid, but the converter may get it wrong. The message says why."""
 
 
-@dataclass(frozen=True)
-class Tensor:
-    path: Path
-    offset: int
-    dtype: str
-    shape: tuple[int, ...]
-
-    def load(self) -> NDArray[np.float32]:
-        stored = np.fromfile(
-            self.path, _STORED_AS[self.dtype], math.prod(self.shape), offset=self.offset
-        ).reshape(self.shape)
-        if self.dtype == "BF16":  # the upper half of a float32
-            stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
-        return stored.astype(np.float32, copy=False)
-
-    @property
-    def is_float(self) -> bool:
-        return self.dtype in _STORED_AS
+def load_tensor(tensor: LocalTensor) -> NDArray[np.float32]:
+    path, offset, count = tensor.data_range.filename, tensor.data_range.offset, prod(tensor.shape)
+    stored = np.fromfile(path, FLOAT_TYPES[tensor.dtype], count, offset=offset)
+    if tensor.dtype == "BF16":  # a bfloat16 is the upper half of a float32
+        stored = np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+    return stored.astype(np.float32, copy=False).reshape(tensor.shape)
 
 
 def read_text(path: Path) -> str:
-    """The text of a file that an editor may have saved with a byte-order mark or CRLF."""
+    """Read a file that an editor may have saved with a byte-order mark or CRLF."""
     try:
         data = path.read_bytes()
         return data.decode(json.detect_encoding(data)).replace("\r\n", "\n")
@@ -65,20 +52,20 @@ def read_json(path: Path, *, optional: bool = False) -> dict[str, Any]:
     return value
 
 
-def read_tensors(folder: Path) -> dict[str, Tensor]:
-    """Where each tensor lies. No weights are read."""
+def read_tensors(folder: Path) -> dict[str, LocalTensor]:
+    """Return each tensor's type, shape and position, without reading any weights."""
     names = {"model.safetensors"}
     if not (folder / "model.safetensors").exists():
         index = read_json(folder / "model.safetensors.index.json", optional=True)
         names = set(index.get("weight_map", {}).values())
         names = names or {path.name for path in folder.iterdir() if is_weights(path.name)}
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, LocalTensor] = {}
     for name in sorted(names):
         tensors |= _tensors_in(folder / Path(name).name)
     return tensors
 
 
-def _tensors_in(path: Path) -> dict[str, Tensor]:
+def _tensors_in(path: Path) -> dict[str, LocalTensor]:
     try:
         size, entries = path.stat().st_size, SafetensorsLocal(path).tensors
     except OSError as error:
@@ -90,7 +77,4 @@ def _tensors_in(path: Path) -> dict[str, Tensor]:
     expected = max((each.offset + each.size for each in ranges), default=0)
     if size < expected:
         raise StartupError(f"{path} is cut short: {size:,} of {expected:,} bytes. {COPY_AGAIN}")
-    return {
-        name: Tensor(path, entry.data_range.offset, entry.dtype, entry.shape)
-        for name, entry in entries.items()
-    }
+    return entries

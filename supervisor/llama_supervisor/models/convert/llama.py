@@ -10,10 +10,12 @@ from typing import Any
 
 import numpy as np
 from gguf import GGML_QUANT_VERSION, GGMLQuantizationType, GGUFWriter, LlamaFileType, quants
+from gguf.utility import LocalTensor
 from numpy.typing import NDArray
 
 from llama_supervisor.errors import StartupError
-from llama_supervisor.models.convert.checkpoint import Tensor, Unsupported, read_json, read_tensors
+from llama_supervisor.models.convert import checkpoint
+from llama_supervisor.models.convert.checkpoint import Unsupported
 from llama_supervisor.models.convert.tokenizer import check_tokenizer, write_tokenizer
 from llama_supervisor.models.diagnose import USE_LLAMA_CPP
 from llama_supervisor.models.transfer import Progress, require_space
@@ -32,8 +34,8 @@ _COUNTS = (
 
 
 @dataclass(frozen=True)
-class _Slot:
-    """A tensor that the architecture calls for."""
+class _Weight:
+    """One of Llama's tensors, with its name in the checkpoint and its name in GGUF."""
 
     source: str
     target: str
@@ -44,7 +46,7 @@ class _Slot:
 def check_checkpoint(folder: Path, name: str) -> dict[str, Any]:
     """Return the configuration, or refuse the checkpoint. The weights are not read."""
     with _explained(name):
-        config = check_config(read_json(folder / "config.json"))
+        config = check_config(checkpoint.read_json(folder / "config.json"))
         check_tokenizer(folder)
     return config
 
@@ -52,7 +54,7 @@ def check_checkpoint(folder: Path, name: str) -> dict[str, Any]:
 def write_checkpoint(target: Path, folder: Path, name: str) -> None:
     config = check_checkpoint(folder, name)
     with _explained(name):
-        write_llama(target, folder, config, read_tensors(folder), name)
+        write_llama(target, folder, config, checkpoint.read_tensors(folder), name)
 
 
 @contextmanager
@@ -112,31 +114,33 @@ def _with_numbers(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def write_llama(
-    target: Path, folder: Path, config: dict[str, Any], tensors: dict[str, Tensor], name: str
+    target: Path, folder: Path, config: dict[str, Any], tensors: dict[str, LocalTensor], name: str
 ) -> None:
-    slots = list(_slots(config))
-    _check_tensors(slots, tensors)
+    layout = list(_layout(config))
+    _check_tensors(layout, tensors)
     logging.getLogger("gguf").setLevel(logging.WARNING)
     with closing(GGUFWriter(target, "llama")) as writer:
         _write_settings(writer, config, name)
         write_tokenizer(writer, folder, config)
-        size = sum(_declare(writer, slot) for slot in slots)
+        size = sum(_declare(writer, weight) for weight in layout)
         require_space(target.parent, size, f"Converting {name}")
         progress = Progress(f"Converting {name} to Q8_0", size)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for slot in slots:
-            data = _encode(slot, tensors[slot.source].load(), config["head_dim"])
+        for weight in layout:
+            data = _encode(
+                weight, checkpoint.load_tensor(tensors[weight.source]), config["head_dim"]
+            )
             writer.write_tensor_data(data)
             progress.advance(data.nbytes)
 
 
-def _slots(config: dict[str, Any]) -> Iterator[_Slot]:
+def _layout(config: dict[str, Any]) -> Iterator[_Weight]:
     width, inner = config["hidden_size"], config["intermediate_size"]
     queries = config["num_attention_heads"] * config["head_dim"]
     keys = config["num_key_value_heads"] * config["head_dim"]
-    yield _Slot("model.embed_tokens.weight", "token_embd.weight", (config["vocab_size"], width))
+    yield _Weight("model.embed_tokens.weight", "token_embd.weight", (config["vocab_size"], width))
     for layer in range(config["num_hidden_layers"]):
         for source, target, shape in (
             ("input_layernorm", "attn_norm", (width,)),
@@ -150,23 +154,23 @@ def _slots(config: dict[str, Any]) -> Iterator[_Slot]:
             ("mlp.down_proj", "ffn_down", (width, inner)),
         ):
             names = f"model.layers.{layer}.{source}.weight", f"blk.{layer}.{target}.weight"
-            yield _Slot(*names, shape, rotary=target in ("attn_q", "attn_k"))
-    yield _Slot("model.norm.weight", "output_norm.weight", (width,))
+            yield _Weight(*names, shape, rotary=target in ("attn_q", "attn_k"))
+    yield _Weight("model.norm.weight", "output_norm.weight", (width,))
     if not config.get("tie_word_embeddings"):
-        yield _Slot("lm_head.weight", "output.weight", (config["vocab_size"], width))
+        yield _Weight("lm_head.weight", "output.weight", (config["vocab_size"], width))
 
 
-def _check_tensors(slots: list[_Slot], tensors: dict[str, Tensor]) -> None:
-    for slot in slots:
-        tensor = tensors.get(slot.source)
-        if tensor is None or tensor.shape != slot.shape:
-            raise Unsupported(f"it lacks {slot.source} in the shape that config.json implies")
-        if not tensor.is_float:
-            raise Unsupported(f"{slot.source} is stored as {tensor.dtype}")
-        if len(slot.shape) == 2 and slot.shape[1] % _Q8_0_BLOCK:
-            raise Unsupported(f"the rows of {slot.source} do not divide into Q8_0's blocks")
-    for name in sorted(tensors.keys() - {slot.source for slot in slots}):
-        if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):  # both derived
+def _check_tensors(layout: list[_Weight], tensors: dict[str, LocalTensor]) -> None:
+    for weight in layout:
+        tensor = tensors.get(weight.source)
+        if tensor is None or tensor.shape != weight.shape:
+            raise Unsupported(f"it lacks {weight.source} in the shape that config.json implies")
+        if tensor.dtype not in checkpoint.FLOAT_TYPES:
+            raise Unsupported(f"{weight.source} is stored as {tensor.dtype}")
+        if len(weight.shape) == 2 and weight.shape[1] % _Q8_0_BLOCK:
+            raise Unsupported(f"the rows of {weight.source} do not divide into Q8_0's blocks")
+    for name in sorted(tensors.keys() - {weight.source for weight in layout}):
+        if name != "lm_head.weight" and not name.endswith("rotary_emb.inv_freq"):  # redundant
             raise Unsupported(f"it has a tensor that Llama has not, {name}")
 
 
@@ -189,20 +193,17 @@ def _write_settings(writer: GGUFWriter, config: dict[str, Any], name: str) -> No
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 
 
-def _declare(writer: GGUFWriter, slot: _Slot) -> int:
+def _declare(writer: GGUFWriter, weight: _Weight) -> int:
     """Add the tensor to the header, and return its size in bytes."""
-    if len(slot.shape) == 1:
-        size = 4 * slot.shape[0]
-        writer.add_tensor_info(slot.target, slot.shape, np.dtype(np.float32), size)
-    else:
-        size = math.prod(quants.quant_shape_to_byte_shape(slot.shape, _Q8_0))
-        writer.add_tensor_info(slot.target, slot.shape, np.dtype(np.float32), size, _Q8_0)
+    shape, quant = weight.shape, _Q8_0 if len(weight.shape) > 1 else None  # vectors stay float32
+    size = math.prod(quants.quant_shape_to_byte_shape(shape, quant)) if quant else 4 * shape[0]
+    writer.add_tensor_info(weight.target, shape, np.dtype(np.float32), size, quant)
     return size
 
 
-def _encode(slot: _Slot, weights: NDArray[np.float32], head_width: int) -> NDArray[Any]:
-    if slot.rotary:
+def _encode(weight: _Weight, values: NDArray[np.float32], head_width: int) -> NDArray[Any]:
+    if weight.rotary:
         # Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours.
-        order = np.arange(len(weights)).reshape(-1, 2, head_width // 2).transpose(0, 2, 1)
-        weights = weights[order.ravel()]
-    return weights if weights.ndim == 1 else quants.quantize(weights, _Q8_0)
+        order = np.arange(len(values)).reshape(-1, 2, head_width // 2).transpose(0, 2, 1)
+        values = values[order.ravel()]
+    return values if values.ndim == 1 else quants.quantize(values, _Q8_0)

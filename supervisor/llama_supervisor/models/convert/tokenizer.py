@@ -1,4 +1,4 @@
-"""Carry a byte-level BPE tokenizer over, if llama.cpp would split text exactly as it does."""
+"""Convert a byte-level BPE tokenizer, provided that llama.cpp would split text the same way."""
 
 from pathlib import Path
 from typing import Any
@@ -69,7 +69,7 @@ def write_tokenizer(writer: GGUFWriter, folder: Path, config: dict[str, Any]) ->
 
 
 def vocabulary(tokenizer: dict[str, Any], size: int) -> tuple[list[str], list[int]]:
-    """Each id's text and type. The embedding table may have spare rows."""
+    """Return each token's text and type, with padding for the embedding table's spare rows."""
     known = {id_: (text, TokenType.NORMAL) for text, id_ in tokenizer["model"]["vocab"].items()}
     for token in tokenizer.get("added_tokens", []):
         text = token["content"]
