@@ -32,7 +32,7 @@ class Survey:
 
     folder: Path
     ggufs: dict[Path, Kind] = field(default_factory=dict)  # first shards, best candidate first
-    faults: list[str] = field(default_factory=list)  # errors in files that look meant as GGUF
+    faults: list[str] = field(default_factory=list)  # why likely model files are unusable
     others: list[Path] = field(default_factory=list)
 
     def of(self, kind: Kind) -> list[Path]:
@@ -94,11 +94,10 @@ def first_of(paths: Sequence[T], setting: str) -> T:
 
 
 def _note_other(result: Survey, path: Path, start: bytes) -> None:
+    is_archive = path.name.lower().endswith(_ARCHIVES)
     if named_gguf(path):
         result.faults.append(diagnose.not_gguf(str(path), start))
-    elif path.name.lower().endswith(_ARCHIVES) and (
-        fault := diagnose.identify_bytes(str(path), start)
-    ):
+    elif is_archive and (fault := diagnose.identify_bytes(str(path), start)):
         result.faults.append(fault)
     else:
         result.others.append(path)

@@ -131,7 +131,7 @@ def _download(client: HubClient, commit: str, files: _Files, folders: list[Path]
     def fetch(names: list[str], title: str) -> None:
         downloads = [client.plan_download(name, commit, folder) for name in names]
         download_all(title, folder, downloads, "HF_HOME")
-        for name in names:
+        for name in names:  # the content is cached now, so the library only links the snapshot
             with_retries(partial(client.download, name, commit, folder.parent))
 
     def fetch_weights() -> Path:

@@ -129,9 +129,8 @@ def write_llama(
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
         for weight in layout:
-            data = _encode(
-                weight, checkpoint.load_tensor(tensors[weight.source]), config["head_dim"]
-            )
+            values = checkpoint.load_tensor(tensors[weight.source])
+            data = _encode(weight, values, config["head_dim"])
             writer.write_tensor_data(data)
             progress.advance(data.nbytes)
 
@@ -195,9 +194,12 @@ def _write_settings(writer: GGUFWriter, config: dict[str, Any], name: str) -> No
 
 def _declare(writer: GGUFWriter, weight: _Weight) -> int:
     """Add the tensor to the header, and return its size in bytes."""
-    shape, quant = weight.shape, _Q8_0 if len(weight.shape) > 1 else None  # vectors stay float32
-    size = math.prod(quants.quant_shape_to_byte_shape(shape, quant)) if quant else 4 * shape[0]
-    writer.add_tensor_info(weight.target, shape, np.dtype(np.float32), size, quant)
+    if len(weight.shape) == 1:  # vectors stay float32
+        size = 4 * weight.shape[0]
+        writer.add_tensor_info(weight.target, weight.shape, np.dtype(np.float32), size)
+    else:
+        size = math.prod(quants.quant_shape_to_byte_shape(weight.shape, _Q8_0))
+        writer.add_tensor_info(weight.target, weight.shape, np.dtype(np.float32), size, _Q8_0)
     return size
 
 
