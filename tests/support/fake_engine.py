@@ -1,7 +1,7 @@
 """A llama-server that misbehaves on cue, for faults and timing. Run as a script, it is the child.
 
 It plays whichever model it was started for, under the name in `--alias` or else `--model`, and
-several can run at once. With `--embeddings` it gives vectors.
+several can run at once. With `--embeddings` it gives vectors, and with `--mmproj` it takes images.
 
 A request's `fake` member holds its cues. An embedding counts as a single token.
   name    what the journal calls it (default: the path)
@@ -175,7 +175,7 @@ def _serve():
         if request.path == "/props":
             slots = int(_option("--parallel", "-np") or 4)
             props = {"total_slots": slots, "model_alias": model, "model_path": model_path}
-            return web.json_response(props)
+            return web.json_response(props | {"modalities": {"vision": "--mmproj" in sys.argv}})
         if request.path == "/v1/models":
             entry = {"id": model, "aliases": aliases, "object": "model", "owned_by": "llamacpp"}
             older = {"name": model, "model": model}
