@@ -362,7 +362,8 @@ def faults(program, folder):
         seen.read_log("replayed request", "crash under a stream")
         families = _metrics(gateway)
         for name in ("requests", "refusals", "replays", "restarts", "cancellations"):
-            seen[f"metric llama_gateway_{name}"] = families[f"metric llama_gateway_{name}"]
+            case = f"metric llama_gateway_{name}"
+            seen[case] = families.get(case, set())
 
         accepted = hold("accepted before SIGTERM")
         gateway.process.terminate()
