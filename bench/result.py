@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import orjson
 
-from llama_gateway.sagemaker.stream import Record, StreamError, StreamParser, text_of
+from llama_gateway.tools.sagemaker.stream import Record, StreamError, StreamParser, text_of
 
 GAVE_UP = "gave up"
 DROPPED = "connection dropped"

@@ -9,8 +9,8 @@ from botocore.exceptions import BotoCoreError, ClientError
 
 from bench.prompts import Body
 from bench.result import DROPPED, GAVE_UP, Result, StreamReader
-from llama_gateway.sagemaker.client import runtime_client, stream_parts
-from llama_gateway.sagemaker.stream import StreamError
+from llama_gateway.tools.sagemaker.client import runtime_client, stream_parts
+from llama_gateway.tools.sagemaker.stream import StreamError
 
 _THREADS = 1024  # started only as needed; fewer would be a hidden queue in an open loop
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 import yaml
 
-from llama_gateway.sagemaker.stream import read_records, text_of
+from llama_gateway.tools.sagemaker.stream import read_records, text_of
 from tests.support.gateway import Gateway, free_port, wait_for
 from tests.support.real_models import chat_model
 

@@ -59,46 +59,47 @@ def main() -> int:
 
 def _serve(arguments: list[str]) -> int:
     began = time.monotonic()
-    for number in (signal.SIGTERM, signal.SIGINT):  # until the event loop takes them over
+    for number in (signal.SIGTERM, signal.SIGINT):  # The event loop takes these over later.
         signal.signal(number, lambda *_: sys.exit(0))
 
-    from llama_gateway.listeners import listen, socket_folder
-    from llama_gateway.plans import start_planner
+    from llama_gateway.config import declared_models
+    from llama_gateway.http.listen import listen
     from llama_supervisor.flags.listen import listen_address
-    from llama_supervisor.process.lifetime import signal_group
 
     settings = load_settings(os.environ)
     host, port = listen_address(arguments, os.environ)
     sockets = listen(host or settings.host, port, settings.client_timeout)
-    with socket_folder() as folder:
-        planner = start_planner(arguments, folder)
-        try:
-            from llama_gateway.server import serve  # loads while the planner works
 
-            serve(sockets, planner, settings, began)
-        finally:
-            if planner.poll() is None:
-                signal_group(planner.pid, signal.SIGKILL)
+    from llama_gateway.server import serve
+
+    serve(sockets, declared_models(arguments, settings.config), settings, began)
     return 0
 
 
 def _plan(arguments: list[str]) -> int:
     import shlex
 
-    from llama_gateway.planning import plan_backends
+    from llama_gateway.config import declared_models
+    from llama_gateway.loading.plan import engine_specs, plan_models, socket_paths
+    from llama_gateway.serving.budget import Budget
     from llama_supervisor.flags.listen import listen_address
+    from llama_supervisor.machine import read_machine
     from llama_supervisor.plan.describe import describe
+    from llama_supervisor.plan.resolve import resolve_engines
 
     settings = load_settings(os.environ)
     host, port = listen_address(arguments, os.environ)
-    plans = plan_backends(arguments, settings, "/PRIVATE")
+    specs, machine = declared_models(arguments, settings.config), read_machine()
+    engines = resolve_engines(engine_specs(specs), settings.engine)
+    available = Budget(machine.memory).available
+    plans = plan_models(specs, engines, (), machine, available, socket_paths("/PRIVATE"))
     print(f"The gateway listens on {host or settings.host or 'all interfaces'}, port {port}.")
     for plan in plans:
         routes = ", ".join(route.path for route in plan.routes)
         print(f"\nBackend {plan.name}" + (f" serves {routes}" if routes else ""))
         if plan.engine:
             print(describe(plan.engine))
-        elif plan.launch:  # another program's arguments may hold secrets that we cannot tell
+        elif plan.launch:  # Another program's arguments may hold secrets, so they are left out.
             print(f"Runs {shlex.quote(plan.launch.argv[0])}, reached at {plan.address}")
         else:
             print(f"Reached at {plan.address}")
@@ -127,7 +128,7 @@ def _engine(arguments: list[str]) -> int:
 
 
 def _sagemaker(arguments: list[str]) -> int:
-    from llama_gateway.sagemaker.cli import main as sagemaker
+    from llama_gateway.tools.sagemaker.cli import main as sagemaker
 
     return sagemaker(arguments)
 

@@ -1,17 +1,20 @@
-"""The TOML file that declares more backends. It is read only where a setting names it."""
+"""The declarations of models: the command line's, and those of the TOML file."""
 
-import codecs
 import difflib
+import json
+import os
 import re
 import shlex
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from llama_supervisor.errors import StartupError
+
+MAIN = "main"
 
 _RESERVED = {"/", "/ping", "/health", "/invocations", "/metrics", "/execution-parameters"}
 _RESERVED |= {"/v1", "/v1/health", "/v1/models", "/models"}
@@ -23,11 +26,12 @@ _KEYS = {
 
 
 @dataclass(frozen=True)
-class BackendConfig:
-    """Exactly one of `model`, `command` and `url` is set."""
+class ModelSpec:
+    """A llama-server, unless `command` or `url` is set."""
 
     name: str
-    folder: Path  # the file's own, against which relative paths resolve
+    folder: Path = Path()  # Relative paths resolve against the TOML file's folder.
+    is_default: bool = False  # It reads SM_LLAMA_CPP_*, and serves the routes that are left.
     routes: tuple[str, ...] = ()
     form_routes: tuple[str, ...] = ()
     model: str | None = None
@@ -37,14 +41,30 @@ class BackendConfig:
     port: int | None = None
     env: Mapping[str, str] = field(default_factory=dict, repr=False)
     url: str | None = None
-    api_key_env: str | None = None
+    api_key: str | None = field(default=None, repr=False)
     slots: int = 1
 
+    @property
+    def is_engine(self) -> bool:
+        return not (self.command or self.url)
 
-def load_config(file: str) -> list[BackendConfig]:
+    def mentions(self, placeholder: str) -> bool:
+        return any(placeholder in text for text in (*self.command, *self.env.values()))
+
+
+def declared_models(arguments: Sequence[str], file: str | None) -> list[ModelSpec]:
+    """No file is read unless a setting names it, so a model folder can never start a command."""
+    main = ModelSpec(MAIN, is_default=True, arguments=tuple(arguments))
+    return [main, *(load_config(file) if file else ())]
+
+
+def load_config(file: str) -> list[ModelSpec]:
     path = Path(file).expanduser().absolute()
     try:
-        document = tomllib.loads(_decode(path.read_bytes()))
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+        # TOML refuses the line ends and the final Ctrl-Z that some Windows tools write.
+        document = tomllib.loads(re.sub(r"\r+\n?", "\n", text).rstrip("\x1a"))
         tables = document.pop("backends", None)
         if document or not isinstance(tables, dict) or not tables:
             found = f", not as {next(iter(document))!r}" if document else ""
@@ -52,6 +72,8 @@ def load_config(file: str) -> list[BackendConfig]:
         backends = [_backend(name, table, path.parent) for name, table in tables.items()]
     except OSError as error:
         problem = f"it cannot be read ({error.strerror}). Correct the path or unset the variable"
+    except UnicodeDecodeError as error:
+        problem = f"byte {error.start} is not UTF-8. Save the file as UTF-8"
     except tomllib.TOMLDecodeError as error:
         problem = f"it is not valid TOML: {error}. Strings need straight quotes, and a backslash "
         problem += "needs 'single' ones"
@@ -62,21 +84,9 @@ def load_config(file: str) -> list[BackendConfig]:
     raise StartupError(f"LLAMA_GATEWAY_CONFIG names {path}, but {problem}.")
 
 
-def _decode(data: bytes) -> str:
-    """TOML is UTF-8, but Windows tools add a byte order mark or write UTF-16."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"byte {error.start} is not UTF-8. Save the file as UTF-8") from None
-    if "\0" in text:
-        raise ValueError("it holds NUL bytes, as UTF-16 does. Save the file as UTF-8")
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
-
-
-def _backend(name: str, table: object, folder: Path) -> BackendConfig:
+def _backend(name: str, table: object, folder: Path) -> ModelSpec:
     where = f"in [backends.{name}]"
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,31}", name, re.ASCII) or name == "main":
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,31}", name, re.ASCII) or name == MAIN:
         raise ValueError(f"{where} the name must be up to 32 letters, digits or .-_, and not main")
     kinds = [kind for kind in _KEYS if isinstance(table, dict) and kind in table]
     if not isinstance(table, dict) or len(kinds) != 1:
@@ -92,17 +102,20 @@ def _backend(name: str, table: object, folder: Path) -> BackendConfig:
             values[key] = _READERS[key](value)
         except ValueError as wanted:
             raise ValueError(f"{where} {key} must be {wanted}") from None
-    backend = BackendConfig(name, folder, **values)
+    if variable := values.pop("api_key_env", None):
+        values["api_key"] = key = os.environ.get(variable, "").strip()
+        if not (key and key.isprintable()):
+            raise StartupError(
+                f"[backends.{name}] takes its key from {variable}, which is not set to one line "
+                "of text. Set it, or remove api_key_env."
+            )
+    backend = ModelSpec(name, folder, **values)
     if not (backend.model or backend.routes or backend.form_routes):
         raise ValueError(f'{where} routes is missing. Add, say, routes = ["/v1/audio/speech"]')
-    placeholders = any("{port}" in w or "{socket}" in w for w in _command_text(backend))
+    placeholders = backend.mentions("{port}") or backend.mentions("{socket}")
     if backend.command and not (backend.port or placeholders):
         raise ValueError(f"{where} the command must take {{port}} or {{socket}}, or port be set")
     return backend
-
-
-def _command_text(backend: BackendConfig) -> tuple[str, ...]:
-    return (*backend.command, *backend.env.values())
 
 
 def _text(value: object) -> str:

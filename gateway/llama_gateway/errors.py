@@ -63,6 +63,10 @@ class BackendError(GatewayError):
         return self._fields
 
 
+def invalid(param: str, message: str) -> GatewayError:
+    return GatewayError(400, "invalid_value", message, param=param)
+
+
 def unavailable(code: str, message: str) -> GatewayError:
     return GatewayError(503, code, message, retry_after=1)
 

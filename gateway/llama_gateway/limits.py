@@ -2,13 +2,13 @@
 
 MIB = 1024 * 1024
 
-BODY_BYTES = 100 * MIB  # the engine's own limit; it holds before and after decompression
+BODY_BYTES = 100 * MIB  # This is the engine's own limit. It also holds after inflating.
 JSON_DEPTH = 128
-JSON_VALUES = 1_000_000  # in one document; each record of JSON Lines is a document
+JSON_VALUES = 1_000_000  # This is for one document, or for one record of JSON Lines.
 RECORDS = 1_000_000
 
-MEDIA_ITEMS = 1_000  # images, pages, recordings and videos in one request or record
-IMAGE_PIXELS = 8192 * 8192  # above a 64-megapixel photograph, and A4 at 800 dpi
+MEDIA_ITEMS = 1_000  # This counts images, pages and clips in one request or record.
+IMAGE_PIXELS = 8192 * 8192  # This holds a 64-megapixel photograph, or A4 at 800 dpi.
 
 FETCH_BYTES = 32 * MIB
 FETCH_SECONDS = 20

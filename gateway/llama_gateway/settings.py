@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
+from llama_supervisor.booleans import parse_boolean
 from llama_supervisor.errors import StartupError
 
 PREFIX = "LLAMA_GATEWAY_"
@@ -31,9 +32,9 @@ def _count(text: str) -> int:
 
 
 def _switch(text: str) -> bool:
-    if text.lower() not in ("true", "1", "on", "yes", "false", "0", "off", "no"):
+    if (value := parse_boolean(text)) is None:
         raise ValueError("true or false")
-    return text.lower() in ("true", "1", "on", "yes")
+    return value
 
 
 def _setting(default: object, parse: Callable[[str], object], doc: str, shown: str = "") -> Any:
@@ -88,7 +89,8 @@ class Settings:
 
 def load_settings(environ: Mapping[str, str]) -> Settings:
     declared = {PREFIX + each.name.upper(): each for each in fields(Settings)}
-    values: dict[str, Any] = {"tgi_compat": environ.get("OPTION_TGI_COMPAT", "").lower() == "true"}
+    lmi_setting = parse_boolean(environ.get("OPTION_TGI_COMPAT", ""))
+    values: dict[str, Any] = {"tgi_compat": bool(lmi_setting)}
     for name, text in environ.items():
         if not name.startswith(PREFIX) or not text.strip():
             continue

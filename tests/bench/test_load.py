@@ -5,7 +5,7 @@ import pytest
 
 from bench import load, standin
 from bench.client import closed_loop, open_loop
-from llama_gateway.sagemaker.local import runtime_app
+from llama_gateway.tools.sagemaker.local import runtime_app
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from botocore.exceptions import EventStreamError
 from PIL import Image, ImageDraw, ImageFont
 from urllib3 import encode_multipart_formdata
 
-from llama_gateway.sagemaker.stream import StreamParser, read_records, text_of
+from llama_gateway.tools.sagemaker.stream import StreamParser, read_records, text_of
 from tests.support.backends import backends_config
 from tests.support.gateway import COMMAND, TWO_THREADS, running_gateway, wait_for
 from tests.support.real_models import chat_model, vision_folder

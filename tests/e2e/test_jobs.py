@@ -6,7 +6,7 @@ import json
 import openai
 import pytest
 
-from llama_gateway.payloads import multipart
+from llama_gateway.api.body import multipart
 from tests.support.gateway import running_gateway
 from tests.support.real_models import chat_model
 

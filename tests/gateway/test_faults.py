@@ -82,8 +82,8 @@ def test_a_passing_failure_is_hidden_from_a_caller_who_has_nothing(gateway, faul
 
 def test_an_overflow_that_never_passes_ends_in_the_engines_error(gateway):
     answer = gateway.post(CHAT, chat("always-full", fault="overflow"))
-    assert answer.status >= 400
-    assert b"Context size" in answer.body
+    error = {"code": 500, "message": "Context size has been exceeded."}
+    assert (answer.status, answer.json()) == (500, {"error": error})
     assert len(gateway.seen("always-full")) == 4
 
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from llama_gateway.listeners import listen
+from llama_gateway.http.listen import listen
 from llama_supervisor.errors import StartupError
 from tests.support.fake_engine import chat, gateway_on_fake
 from tests.support.gateway import COMMAND, free_port, wait_for

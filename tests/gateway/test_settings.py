@@ -4,7 +4,6 @@ from pathlib import Path
 import pytest
 
 from llama_gateway.config import load_config
-from llama_gateway.planning import plan_backends
 from llama_gateway.settings import Settings, load_settings, reference_table
 from llama_supervisor.errors import StartupError
 
@@ -84,4 +83,4 @@ def test_a_urls_key_must_be_one_line(tmp_path, monkeypatch, key):
     )
     monkeypatch.setenv("A_KEY", key)
     with pytest.raises(StartupError, match="A_KEY, which is not set to one line"):
-        plan_backends([], load_settings({"LLAMA_GATEWAY_CONFIG": str(config)}), str(tmp_path))
+        load_config(str(config))

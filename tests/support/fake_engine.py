@@ -26,16 +26,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 
-@contextmanager
-def gateway_on_fake(folder, *arguments, env=None, model=None, config=None, **options):
-    """A real gateway whose engines are this fake. `gateway.journal()` lists what they were sent.
-
-    `model` is the main model: the chat model by default, and none if it is False. `config` is the
-    text of a TOML file. Models must be real GGUF files, since the gateway reads their headers.
-    """
+def install_fake(folder):
+    """Write the fake's executable, and return the variables that make a gateway use it."""
     from llama_supervisor.binary.find import find_engine
-    from tests.support.gateway import running_gateway
-    from tests.support.real_models import chat_model
 
     real = find_engine(os.environ.get("LLAMA_GATEWAY_ENGINE"), os.environ)
     engine, journal = folder / "llama-server", folder / "journal"
@@ -49,7 +42,20 @@ esac
 """)
     engine.chmod(0o755)
     journal.touch()
-    own = {"LLAMA_GATEWAY_ENGINE": str(engine), "FAKE_FOLDER": str(folder)}
+    return {"LLAMA_GATEWAY_ENGINE": str(engine), "FAKE_FOLDER": str(folder)}
+
+
+@contextmanager
+def gateway_on_fake(folder, *arguments, env=None, model=None, config=None, **options):
+    """A real gateway whose engines are this fake. `gateway.journal()` lists what they were sent.
+
+    `model` is the main model: the chat model by default, and none if it is False. `config` is the
+    text of a TOML file. Models must be real GGUF files, since the gateway reads their headers.
+    """
+    from tests.support.gateway import running_gateway
+    from tests.support.real_models import chat_model
+
+    own, journal = install_fake(folder), folder / "journal"
     if config is not None:
         (folder / "gateway.toml").write_text(config)
         own["LLAMA_GATEWAY_CONFIG"] = str(folder / "gateway.toml")

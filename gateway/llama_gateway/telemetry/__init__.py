@@ -1,1 +1,1 @@
-"""Metrics and the request log."""
+"""Metrics and logs. They are given finished records and snapshots, never live objects."""

@@ -5,7 +5,7 @@ import logging
 
 def configure_logging() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    # Only our own at INFO: other libraries log URLs there, and those can hold signatures.
+    # Other libraries stay above INFO, where they log URLs that can hold signatures.
     for package in ("llama_gateway", "llama_supervisor"):
         logging.getLogger(package).setLevel(logging.INFO)
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)

@@ -5,7 +5,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from llama_gateway.telemetry.exchange import Exchange
+from llama_gateway.telemetry.request_log import RequestRecord
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 900, 3600)
 _GAPS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
@@ -14,7 +14,7 @@ _GAPS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 class Metrics:
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.of = cache(_labelled)  # `labels` is slow enough to show in a profile
+        self.of = cache(_labelled)  # Calling `labels` is slow enough to show in a profile.
         self.registry = registry = CollectorRegistry()
 
         def counter(name: str, doc: str, *labels: str) -> Counter:
@@ -66,22 +66,29 @@ class Metrics:
         for reason in ("crash", "overflow", "inexact"):
             self.replays.labels(backend, reason)
 
-    def record(self, exchange: Exchange, seconds: float) -> None:
-        backend, status, usage = exchange.backend, str(exchange.status), exchange.usage
-        self.of(self.requests, exchange.route, backend, status, exchange.outcome).inc()
-        self.of(self.duration, exchange.route, status).observe(seconds)
-        if exchange.outcome == "cancelled":
+    def forget(self, backend: str) -> None:
+        """Drop the series of a model that was unloaded."""
+        self.of.cache_clear()
+        for series in vars(self).values():
+            if isinstance(series, Counter | Histogram) and series is not self.duration:
+                series.remove_by_labels({"backend": backend})
+
+    def record(self, request: RequestRecord) -> None:
+        backend, status, outcome = request.backend, str(request.status), request.outcome
+        self.of(self.requests, request.route, backend, status, outcome).inc()
+        self.of(self.duration, request.route, status).observe(request.seconds)
+        if outcome == "cancelled":
             self.of(self.cancellations, backend).inc()
-        elif exchange.outcome in ("queue_full", "deadline_unreachable", "buffers_full"):
-            self.of(self.refusals, backend, exchange.outcome).inc()
-        elif exchange.outcome == "ok" and exchange.queue_seconds is not None:
-            self.of(self.inference, backend).observe(seconds)
-        if exchange.first_token_seconds is not None:
-            self.of(self.first_token, backend).observe(exchange.first_token_seconds)
-        if usage.prompt or usage.generated:
-            self.of(self.prompt, backend).inc(usage.prompt)
-            self.of(self.cached, backend).inc(usage.cached)
-            self.of(self.generated, backend).inc(usage.generated)
+        elif outcome in ("queue_full", "deadline_unreachable", "buffers_full"):
+            self.of(self.refusals, backend, outcome).inc()
+        elif outcome == "ok" and request.queue_seconds is not None:
+            self.of(self.inference, backend).observe(request.seconds)
+        if request.first_token_seconds is not None:
+            self.of(self.first_token, backend).observe(request.first_token_seconds)
+        if request.prompt_tokens or request.generated_tokens:
+            self.of(self.prompt, backend).inc(request.prompt_tokens)
+            self.of(self.cached, backend).inc(request.cached_tokens)
+            self.of(self.generated, backend).inc(request.generated_tokens)
 
 
 def _labelled(series: Any, *labels: str) -> Any:

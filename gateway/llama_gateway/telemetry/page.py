@@ -1,6 +1,5 @@
 """The /metrics page: our series, the backends' state, vLLM's names and the engines' own."""
 
-import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,12 +7,11 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from llama_gateway import __version__
-from llama_gateway.proxy.backend import Backend
 from llama_gateway.telemetry.metrics import Metrics
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-# What SageMaker's dashboard and llm-d's router read, for the primary model.
+# SageMaker's dashboard and llm-d's router read these names. They describe the default model.
 _VLLM_NAMES = {
     "llama_gateway_prompt_tokens": ["vllm:prompt_tokens"],
     "llama_gateway_generation_tokens": ["vllm:generation_tokens"],
@@ -26,6 +24,23 @@ _VLLM_NAMES = {
 }
 
 
+@dataclass(frozen=True)
+class ModelSnapshot:
+    name: str
+    is_default: bool
+    model: str  # The name that the backend gives itself.
+    context: int
+    slots: int
+    ready: bool
+    waiting: int
+    running: int
+    restarts: int | None  # None for a backend that we do not supervise.
+    memory: int
+    engine_build: str
+    cache_usage: float | None
+    series: list[Metric]  # The engine's own metrics.
+
+
 @dataclass
 class _Families:
     families: list[Metric]
@@ -34,17 +49,16 @@ class _Families:
         return self.families
 
 
-async def render(metrics: Metrics, backends: Sequence[Backend], buffered: int) -> bytes:
-    engines = [backend.engine for backend in backends if backend.engine]
-    await asyncio.gather(*(engine.freshen() for engine in engines))
-    families = [*metrics.registry.collect(), *_state(backends, buffered)]
-    if backends:
-        families += list(_vllm_aliases(families, backends[0]))
-    families += [*_engine_series(backends), *ProcessCollector(registry=None).collect()]
+def render(metrics: Metrics, models: Sequence[ModelSnapshot], buffered: int) -> bytes:
+    families = [*metrics.registry.collect(), *_state(models, buffered)]
+    for model in models:
+        if model.is_default:
+            families += list(_vllm_aliases(families, model))
+    families += [*_engine_series(models), *ProcessCollector(registry=None).collect()]
     return generate_latest(_Families(families))
 
 
-def _state(backends: Sequence[Backend], buffered: int) -> Iterator[Metric]:
+def _state(models: Sequence[ModelSnapshot], buffered: int) -> Iterator[Metric]:
     def gauge(name: str, doc: str, *more: str) -> GaugeMetricFamily:
         return GaugeMetricFamily(f"llama_gateway_{name}", doc, labels=["backend", *more])
 
@@ -54,47 +68,46 @@ def _state(backends: Sequence[Backend], buffered: int) -> Iterator[Metric]:
     ready = gauge("backend_ready", "Whether the backend can serve.")
     memory = gauge("engine_memory_bytes", "Resident memory of the backend's processes.")
     cache = gauge("kv_cache_usage_ratio", "The share of the KV cache that running requests fill.")
-    model = gauge("model_info", "What the backend serves.", "model", "engine_build", "context")
+    info = gauge("model_info", "What the backend serves.", "model", "engine_build", "context")
     restarts = CounterMetricFamily("llama_gateway_restarts", "Restarts.", labels=["backend"])
-    for backend in backends:
-        name, features, engine = [backend.name], backend.features, backend.engine
-        depth.add_metric(name, len(backend.queue.waiting))
-        running.add_metric(name, len(backend.queue.running))
-        slots.add_metric(name, features.slots)
-        ready.add_metric(name, backend.is_ready)
-        build = engine.build if engine else ""
-        model.add_metric([*name, features.model, build, str(features.context)], 1)
-        if supervisor := backend.supervisor:
-            restarts.add_metric(name, supervisor.restarts)
-            memory.add_metric(name, supervisor.child.memory() if supervisor.child else 0)
-        if engine and engine.cache_usage is not None:
-            cache.add_metric(name, engine.cache_usage if backend.queue.running else 0)
-    yield from (depth, running, slots, ready, memory, cache, model, restarts)
+    for model in models:
+        name = [model.name]
+        depth.add_metric(name, model.waiting)
+        running.add_metric(name, model.running)
+        slots.add_metric(name, model.slots)
+        ready.add_metric(name, model.ready)
+        info.add_metric([*name, model.model, model.engine_build, str(model.context)], 1)
+        if model.restarts is not None:
+            restarts.add_metric(name, model.restarts)
+            memory.add_metric(name, model.memory)
+        if model.cache_usage is not None:
+            cache.add_metric(name, model.cache_usage if model.running else 0)
+    yield from (depth, running, slots, ready, memory, cache, info, restarts)
     yield GaugeMetricFamily("llama_gateway_buffered_bytes", "Bodies held in memory.", buffered)
     version = GaugeMetricFamily("llama_gateway_build_info", "This release.", labels=["version"])
     version.add_metric([__version__], 1)
     yield version
 
 
-def _vllm_aliases(families: list[Metric], primary: Backend) -> Iterator[Metric]:
+def _vllm_aliases(families: list[Metric], model: ModelSnapshot) -> Iterator[Metric]:
     for family in families:
         for name in _VLLM_NAMES.get(family.name, ()):
             alias = Metric(name, family.documentation, family.type)
             for sample in family.samples:
                 labels = dict(sample.labels)
-                if labels.pop("backend") == primary.name:
-                    labels["model_name"] = primary.features.model
+                if labels.pop("backend") == model.name:
+                    labels["model_name"] = model.model
                     alias.add_sample(sample.name.replace(family.name, name), labels, sample.value)
             if alias.samples:
                 yield alias
 
 
-def _engine_series(backends: Sequence[Backend]) -> list[Metric]:
-    """The primary's series keep their labels, so that existing queries still match."""
+def _engine_series(models: Sequence[ModelSnapshot]) -> list[Metric]:
+    """The default model's series gain no label, so that queries for a bare engine still match."""
     merged: dict[str, Metric] = {}
-    for index, backend in enumerate(backends):
-        extra = {"backend": backend.name} if index else {}
-        for family in backend.engine.series if backend.engine else ():
+    for model in models:
+        extra = {} if model.is_default else {"backend": model.name}
+        for family in model.series:
             blank = Metric(family.name, family.documentation, family.type)
             target = merged.setdefault(family.name, blank)
             for sample in family.samples:

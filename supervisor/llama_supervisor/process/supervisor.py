@@ -1,31 +1,26 @@
 """Keep one child ready.
 
-`run` is the only writer of the state, and every change of state wakes whoever waits:
-
     STARTING ──> READY <──> RESTARTING
         └──────────┴────────────┴──────> STOPPED
 
-A child that fails on its first start is not tried again, since the same settings would fail
-the same way. Later failures, in serving or in loading, draw on the restart budget.
+A child that fails on its first start is not tried again, since the same settings would fail in
+the same way. After any later exit, the owner says when to restart it, or gives up.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
 from enum import Enum, auto
-from signal import SIGKILL, SIGTERM
-from typing import NoReturn, Protocol
+from typing import Protocol
 
 from llama_supervisor.errors import StartupError
 from llama_supervisor.launch import LaunchPlan
-from llama_supervisor.process.budget import WINDOW_SECONDS, RestartBudget
 from llama_supervisor.process.child import Child, spawn
 from llama_supervisor.process.exits import explain_exit
 
 log = logging.getLogger(__name__)
 
-_LONGEST_LOAD = 3600  # SageMaker's own ceiling
+_LONGEST_LOAD = 3600  # SageMaker allows a start no longer than this.
 
 
 class State(Enum):
@@ -39,93 +34,95 @@ class Owner(Protocol):
     """Whoever sends the child its work."""
 
     async def probe(self) -> bool:
-        """Whether the child can serve. Must return within seconds."""
+        """Say whether the child can serve. This must return within seconds."""
 
-    def on_ready(self) -> None: ...
+    def on_state(self, state: State) -> None: ...
 
-    def on_exit(self, run: int, killed: bool) -> Iterable[int]:
-        """Returns the runs whose ends were one request's fault, and so cost no restart."""
+    def on_crash(self, code: int, uptime: float) -> float:
+        """Return the seconds to wait before the restart, or raise StartupError to give up."""
 
 
 class Supervisor:
-    def __init__(
-        self, name: str, plan: LaunchPlan, owner: Owner, max_restarts: int, stall_timeout: float
-    ) -> None:
-        self.name = name
+    def __init__(self, name: str, plan: LaunchPlan, owner: Owner, stall_timeout: float) -> None:
         self.state = State.STARTING
         self.child: Child | None = None
-        self.restarts = 0  # also the number of the current run
+        self.failure: Exception | None = None  # This says why it stopped, unless on purpose.
+        self._name = name
         self._plan = plan
         self._owner = owner
-        self._budget = RestartBudget(max_restarts)
         self._stall_timeout = stall_timeout
         self._changed = asyncio.Event()
         self._kill_reason: str | None = None
+        self._task: asyncio.Task[None] | None = None
 
-    async def run(self) -> NoReturn:
-        """Supervise until cancelled. Raises StartupError on giving up."""
-        try:
-            while True:
-                await asyncio.sleep(await self._run_once())
-        finally:
-            self._enter(State.STOPPED)
-            if self.child:
-                await self.child.stop()
+    async def start(self) -> None:
+        """Return once the child is ready. Raises StartupError if it never will be."""
+        self._task = asyncio.create_task(self._supervise())
+        await self._changed.wait()
+        if self.state is State.STOPPED:
+            raise self.failure or StartupError(f"Backend '{self._name}' was stopped as it loaded.")
 
-    async def ready(self) -> bool:
-        """Wait out a start or a restart. False means that it will never be ready."""
-        while self.state in (State.STARTING, State.RESTARTING):
-            await self._changed.wait()
-        return self.state is State.READY
+    async def stop(self) -> None:
+        """End the child on purpose. The owner hears of no crash."""
+        if self._task:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+        if self.child:
+            await self.child.stop()
 
-    async def has_ended(self, run: int, within: float) -> bool:
-        """Whether a run that was ready is over. Its sockets break just before we hear of it."""
-        if self.restarts == run and self.state is State.READY:
+    def kill(self, reason: str) -> None:
+        """Kill a child that is stuck. It is then restarted like one that crashed."""
+        if self.child:
+            self._kill_reason = reason
+            self.child.kill()
+
+    async def has_lost(self, child: Child, within: float) -> bool:
+        """Say whether `child` has exited, or does so within some seconds."""
+        if child is self.child and self.state is State.READY:
             try:
                 await asyncio.wait_for(self._changed.wait(), within)
             except TimeoutError:
                 return False
         return True
 
-    def replace(self, reason: str) -> None:
-        """Kill the child, which is then restarted like one that crashed."""
-        if self.child:
-            self._kill_reason = reason
-            self.child.kill()
+    async def _supervise(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(await self._run_once())
+        except Exception as error:
+            self.failure = error
+        finally:
+            self._enter(State.STOPPED)
 
     async def _run_once(self) -> float:
-        """Start the child and see it end. Returns the pause before the next start."""
-        first = self.state is State.STARTING
+        """Start the child and wait for its exit. Returns the pause before the next start."""
         self._kill_reason = None
-        self.child = child = await spawn(self.name, self._plan)
+        self.child = child = await spawn(self._name, self._plan)
         uptime = 0.0
-        if loaded := await self._load(child):
+        if await self._load(child):
             self._enter(State.READY)
-            self._owner.on_ready()
             since = time.monotonic()
             await asyncio.shield(child.exit)
             uptime = time.monotonic() - since
             self._enter(State.RESTARTING)
         code = await asyncio.shield(child.exit)
-        excused = self._owner.on_exit(self.restarts, killed=code in (0, -SIGKILL, -SIGTERM))
-        await child.stop()
-
-        cause = f"Backend '{self.name}' {self._kill_reason or explain_exit(code, child.last_lines)}"
-        evidence = f"Its last lines:\n{child.last_lines or '  (none)'}"
-        if first and not loaded:
-            raise StartupError(f"{cause} It never became ready. {evidence}")
-        delay = self._budget.spend(self.restarts, time.monotonic(), uptime, excused)
-        if delay is None:
-            raise StartupError(
-                f"{cause} Giving up after {self._budget.limit} restarts in "
-                f"{WINDOW_SECONDS // 60} minutes (LLAMA_GATEWAY_MAX_RESTARTS). {evidence}"
-            )
-        log.error("%s Restarting it in %.1f s.", cause, delay)
-        self.restarts += 1
+        try:
+            if self.state is State.STARTING:
+                raise StartupError("It never became ready.")
+            delay = self._owner.on_crash(code, uptime)
+        except StartupError as verdict:
+            cause = await self._cause(child, code)
+            lines = child.last_lines or "  (none)"
+            raise StartupError(f"{cause} {verdict} Its last lines:\n{lines}") from None
+        log.error("%s Restarting it in %.1f s.", await self._cause(child, code), delay)
         return delay
 
+    async def _cause(self, child: Child, code: int) -> str:
+        await child.stop()  # Its last output may name the cause.
+        return f"Backend '{self._name}' {self._kill_reason or explain_exit(code, child.last_lines)}"
+
     async def _load(self, child: Child) -> bool:
-        """Probe until it is ready or gone. One that does nothing for too long is killed."""
+        """Probe until the child is ready or gone. One that does nothing for too long is killed."""
         began = active = sampled = time.monotonic()
         seen: object = None
         while not child.exit.done():
@@ -137,11 +134,11 @@ class Supervisor:
                 if child.was_busy() or signs != seen:
                     active, seen = now, signs
             if now - active > self._stall_timeout + 1 or now - began > _LONGEST_LOAD:
-                self.replace(
+                self.kill(
                     f"did not answer on {self._plan.health_path} in {now - began:.0f} s, and was "
                     "killed. If it is only slow, raise LLAMA_GATEWAY_STALL_TIMEOUT."
                 )
-            # Often at first, so that a quick start is seen at once.
+            # Probe often at first, so that a quick start is seen at once.
             await asyncio.wait([child.exit], timeout=min(0.25, 0.01 + (now - began) / 50))
         return False
 
@@ -149,3 +146,4 @@ class Supervisor:
         self.state = state
         self._changed.set()
         self._changed = asyncio.Event()
+        self._owner.on_state(state)

@@ -1,0 +1,65 @@
+"""The plain job: one request, checked and sent to one model."""
+
+from contextlib import aclosing
+
+from llama_gateway.api import engine_errors, fields
+from llama_gateway.api.body import documents, multipart
+from llama_gateway.api.job import JSON, Job, Target
+from llama_gateway.api.media import attachments
+from llama_gateway.api.media.load import inline
+from llama_gateway.api.table import APIS
+from llama_gateway.api.workers import offload
+from llama_gateway.routes import Encoding
+from llama_gateway.serving.dialect import Document
+from llama_gateway.serving.types import Events, Reply, read_whole
+
+
+async def forward(job: Job, target: Target, document: Document, body: bytes | None) -> Events:
+    """`body` is the document's text, if it has one. It is sent as it came unless it is mended."""
+    features, finish = target.features, APIS[target.route.api].finish
+    if target.route.encoding is Encoding.FORM:
+        form, content_type = await offload(job.size, multipart.from_json, document)
+        job.reserve(len(form))
+        events = pass_on(job, target, form, None, content_type)
+    else:
+        changed, media = await offload(job.size, _adapt, target, document, body)
+        if media:
+            changed |= await inline(job, media, features)
+        if changed or body is None:
+            body = await job.serialize(document)
+        if finish and features.llama:
+            reply = await read_whole(job.open(target, body, document))
+            yield engine_errors.check_blame(await finish(job, target, document, reply))
+            return
+        events = pass_on(job, target, body, document, JSON)
+    async with aclosing(events):
+        async for event in events:
+            yield event
+
+
+async def pass_on(
+    job: Job,
+    target: Target,
+    body: bytes,
+    document: Document | None = None,
+    content_type: str | None = None,
+) -> Events:
+    """Send a body as it is. An engine's 500 for the caller's own mistake becomes a 400."""
+    async with aclosing(job.open(target, body, document, content_type)) as events:
+        async for event in events:
+            if isinstance(event, Reply) and target.features.llama:
+                engine_errors.check_blame(event)
+            yield event
+
+
+def _adapt(
+    target: Target, document: Document, body: bytes | None
+) -> tuple[bool, list[attachments.Attachment]]:
+    spec, changed = APIS[target.route.api], False
+    if target.features.llama:
+        changed = fields.coerce_scalars(document) | spec.check(document, target)
+    elif not spec.has_media:
+        return False, []
+    if not changed and body is not None:
+        changed = documents.may_hide_url(body, document)
+    return changed, attachments.find(document)

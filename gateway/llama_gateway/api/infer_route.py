@@ -1,0 +1,52 @@
+"""Choose the job for one JSON object."""
+
+from llama_gateway.api.forward import forward
+from llama_gateway.api.job import Job
+from llama_gateway.api.lmi import answer_inputs
+from llama_gateway.api.ocr import read_images
+from llama_gateway.api.table import resolve
+from llama_gateway.errors import GatewayError
+from llama_gateway.routes import Route
+from llama_gateway.serving.dialect import Document
+from llama_gateway.serving.types import Events
+
+_KEYS = ("messages", "image", "images", "prompt", "input", "query", "inputs")
+_PATHS = {
+    "messages": "/v1/chat/completions",
+    "prompt": "/v1/completions",
+    "input": "/v1/embeddings",
+    "query": "/v1/rerank",
+}
+
+
+def answer_document(
+    job: Job, route: Route | None, document: Document, body: bytes | None = None
+) -> Events:
+    """Where the caller named no route, the document's keys decide."""
+    if route is None:
+        key = _deciding_key(document)
+        if key == "inputs":
+            return answer_inputs(job, document)
+        if key not in _PATHS:
+            return read_images(job, document)
+        route = job.registry.route(_PATHS[key])
+    return forward(job, resolve(job, route), document, body)
+
+
+def _deciding_key(document: Document) -> str:
+    for key in _KEYS:
+        # Tables exported as JSON fill their unused columns with null.
+        if document.get(key) is None or (key == "query" and not _has_documents(document)):
+            continue
+        lacks_its_image = key == "prompt" and ("image" in document or "images" in document)
+        return "image" if lacks_its_image else key
+    message = (
+        "The body does not say what to do. Send 'messages' (chat), 'image' or 'images' (OCR), "
+        "'prompt' (completion), 'input' (embeddings), 'query' with 'documents' (reranking) or "
+        "'inputs' (LMI and TGI), or name a route with route= in the custom attributes."
+    )
+    raise GatewayError(400, "unknown_shape", message)
+
+
+def _has_documents(document: Document) -> bool:
+    return "documents" in document or "texts" in document

@@ -1,0 +1,130 @@
+"""A request as the API modules see it, and how they call a model for it."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import orjson
+from multidict import CIMultiDict
+
+from llama_gateway.api import engine_errors
+from llama_gateway.api.body import documents
+from llama_gateway.api.demand import demand_of
+from llama_gateway.api.workers import offload
+from llama_gateway.errors import GatewayError
+from llama_gateway.routes import Route
+from llama_gateway.scheduling.types import Demand
+from llama_gateway.serving.dialect import Dialect, Document
+from llama_gateway.serving.model import Model
+from llama_gateway.serving.registry import Registry
+from llama_gateway.serving.request import Request
+from llama_gateway.serving.types import Call, Events, Features, Reply, read_whole
+from llama_gateway.settings import Settings
+
+JSON = "application/json"
+_NO_DEMAND = Demand()
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """The model that was chosen for a request, and the route on which it is called."""
+
+    model: Model
+    route: Route
+    dialect: Dialect
+
+    @property
+    def features(self) -> Features:
+        return self.model.features
+
+
+@dataclass(slots=True)
+class Job:
+    registry: Registry
+    settings: Settings
+    request: Request
+    headers: CIMultiDict[str]  # These are end-to-end fields only, and the job may change them.
+    query: str = ""
+    method: str = "POST"
+    size: int = 0  # The bytes that it holds so far, which decide what is worth a thread.
+    # The items of one batch share these, so that together they take at most a model's slots.
+    turns: dict[Model, asyncio.Semaphore] | None = None
+
+    def reserve(self, size: int) -> None:
+        """Count bytes that were inflated, fetched or converted. Raises if there is no room."""
+        self.request.memory.reserve(size)
+        self.size += size
+
+    def in_bulk(self, model: Model | None) -> "Job":
+        """The job from which a batch's items are made."""
+        if self.turns is not None:
+            return self
+        if model:
+            model.check_room()
+        return replace(self, turns={})
+
+    @contextmanager
+    def item(self, size: int = 0) -> Iterator["Job"]:
+        with self.request.item() as request:
+            item = replace(self, request=request, headers=self.headers.copy(), size=size)
+            item.headers.popall("Accept-Encoding", None)  # We read the answer ourselves.
+            yield item
+
+    async def parse(self, text: bytes) -> Any:
+        value, size = await offload(len(text), documents.parse, text)
+        self.reserve(size)
+        return value
+
+    async def serialize(self, document: Any) -> bytes:
+        body = await offload(self.size, orjson.dumps, document)
+        self.reserve(len(body))
+        return body
+
+    def open(
+        self,
+        target: Target,
+        body: bytes,
+        document: Document | None = None,
+        content_type: str | None = JSON,
+    ) -> Events:
+        if content_type:
+            self.headers["Content-Type"] = content_type
+        model, route, features = target.model, target.route, target.features
+        demand = _NO_DEMAND
+        if route.queued and features.llama:
+            demand = demand_of(target.dialect, document, features.context)
+        call = Call(
+            *(route, target.dialect, body, self.headers, document, demand, self.method, self.query),
+            bulk=self.turns is not None,
+            authorized=self.request.authorized,
+        )
+        if self.turns is None:
+            return model.open(call, self.request)
+        turn = self.turns.setdefault(model, asyncio.Semaphore(max(1, features.slots)))
+        return _in_turn(turn, model.open(call, self.request))
+
+    async def ask(self, target: Target, document: Document) -> Any:
+        """Send a request of our own making, and parse its answer."""
+        reply = await read_whole(self.open(target, await self.serialize(document), document))
+        engine_errors.check_status(reply)
+        try:
+            return await offload(len(reply.body), orjson.loads, reply.body)
+        except orjson.JSONDecodeError:
+            raise GatewayError(502, "backend_error", "The backend's answer is not JSON.") from None
+
+
+def own_reply(value: Any) -> Reply:
+    return Reply(200, CIMultiDict({"Content-Type": JSON}), orjson.dumps(value))
+
+
+def width(model: Model | None) -> int:
+    """How many items to work on at once: one for each slot, and one more to be ready."""
+    return (model.features.slots if model else 1) + 1
+
+
+async def _in_turn(turn: asyncio.Semaphore, events: Events) -> Events:
+    async with turn, aclosing(events):
+        async for event in events:
+            yield event

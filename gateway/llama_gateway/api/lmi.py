@@ -1,0 +1,226 @@
+"""`inputs` and `parameters`, as LMI and TGI take them, to and from llama.cpp's /completion."""
+
+from contextlib import aclosing
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+from multidict import CIMultiDict
+
+from llama_gateway import sse
+from llama_gateway.api import engine_errors
+from llama_gateway.api.body import lines
+from llama_gateway.api.fields import convert
+from llama_gateway.api.forward import forward
+from llama_gateway.api.job import Job, Target, own_reply, width
+from llama_gateway.api.table import resolve
+from llama_gateway.api.workers import all_in_order, offload
+from llama_gateway.errors import GatewayError, invalid
+from llama_gateway.serving.dialect import Document
+from llama_gateway.serving.types import Events, Head, Reply, read_whole
+
+# Each of their parameters maps to the engine's name and its type.
+_NUMBERS: dict[str, tuple[str, type]] = {
+    "max_new_tokens": ("n_predict", int),
+    "max_tokens": ("n_predict", int),
+    "seed": ("seed", int),
+    "temperature": ("temperature", float),
+    "top_k": ("top_k", int),
+    "top_p": ("top_p", float),
+    "min_p": ("min_p", float),
+    "typical_p": ("typical_p", float),
+    "repetition_penalty": ("repeat_penalty", float),
+    "presence_penalty": ("presence_penalty", float),
+    "frequency_penalty": ("frequency_penalty", float),
+}
+_SWITCHES = ("do_sample", "details", "return_full_text", "stream", "ignore_eos")
+_SUPPORTED = (*_NUMBERS, *_SWITCHES, "stop", "stop_sequences", "grammar")
+# Any other parameter must be off, or stand at a value that asks for nothing.
+_NEUTRAL = dict.fromkeys(
+    ("n", "best_of", "num_beams", "num_return_sequences", "length_penalty", "use_cache"), 1
+) | {"skip_special_tokens": True}
+_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_FINISH_REASONS = {"limit": "length", "word": "stop_sequence"}
+
+
+@dataclass(frozen=True)
+class Options:
+    request: Document  # This is the body for the engine, without the prompt.
+    stream: bool
+    details: bool
+    full_text: bool
+    tgi: bool
+
+
+async def answer_inputs(job: Job, document: Document) -> Events:
+    prompts = await offload(job.size, prompts_of, document)
+    if embedder := _embedder(job, document):
+        yield await _embed(job, embedder, prompts)
+        return
+    target = resolve(job, job.registry.route("/completion"))
+    options = options_of(document, tgi=job.settings.tgi_compat)
+    if options.stream:
+        if len(prompts) > 1:
+            raise invalid("stream", "A stream takes one text in 'inputs', not a list.")
+        async with aclosing(_stream(job, target, Generation(prompts[0], options))) as events:
+            async for event in events:
+                yield event
+        return
+    is_list = isinstance(document["inputs"], list)
+    parent = job.in_bulk(target.model) if is_list else job
+
+    async def generate(prompt: str) -> Document:
+        with parent.item(len(prompt)) as item:
+            answer = await item.ask(target, options.request | {"prompt": prompt})
+        result = Generation(prompt, options).whole(answer)
+        job.reserve(len(result["generated_text"]))
+        return result
+
+    results = await all_in_order(generate, prompts, width(target.model))
+    yield own_reply(results if is_list or options.tgi else results[0])
+
+
+def _embedder(job: Job, document: Document) -> Target | None:
+    """Hugging Face's embedding containers take `inputs` too, without `parameters`."""
+    is_plain_list = isinstance(document["inputs"], list) and "parameters" not in document
+    if is_plain_list or _served(job, "/completion") is None:
+        return _served(job, "/v1/embeddings")
+    return None
+
+
+def _served(job: Job, path: str) -> Target | None:
+    try:
+        return resolve(job, job.registry.route(path))
+    except GatewayError:
+        return None
+
+
+async def _embed(job: Job, target: Target, texts: list[str]) -> Reply:
+    reply = await read_whole(forward(job, target, {"input": texts}, None))
+    engine_errors.check_status(reply)
+    answer = await offload(len(reply.body), orjson.loads, reply.body)
+    return own_reply([item["embedding"] for item in answer["data"]])
+
+
+async def _stream(job: Job, target: Target, generation: "Generation") -> Events:
+    accepted = job.headers.get("Accept", "") + job.headers.get("X-Amzn-SageMaker-Accept", "")
+    as_events = generation.options.tgi or sse.MEDIA_TYPE in accepted
+    headers = CIMultiDict({"Content-Type": sse.MEDIA_TYPE if as_events else lines.MEDIA_TYPE})
+    frame = b"data:%b\n\n" if as_events else b"%b\n"
+    request = generation.options.request | {"prompt": generation.prompt}
+    async with aclosing(job.open(target, await job.serialize(request), request)) as events:
+        async for event in events:
+            if isinstance(event, Reply):
+                raise engine_errors.as_error(engine_errors.check_blame(event))
+            if isinstance(event, Head):
+                yield Head(200, headers, event.error_event if as_events else None)
+            elif isinstance(event, bytes):
+                for each in sse.records(event):
+                    for record in generation.records(each):
+                        yield frame % orjson.dumps(record)
+
+
+def prompts_of(document: Document) -> list[str]:
+    inputs = document["inputs"]
+    prompts = inputs if isinstance(inputs, list) else [inputs]
+    if not prompts or not all(isinstance(prompt, str) and prompt for prompt in prompts):
+        message = "'inputs' must be a text or a list of texts. Send a conversation as 'messages'."
+        raise invalid("inputs", message)
+    return prompts
+
+
+def options_of(document: Document, *, tgi: bool) -> Options:
+    parameters = document.get("parameters") or {}
+    if not isinstance(parameters, dict):
+        raise invalid("parameters", "'parameters' must be an object.")
+    given = {"stream": document.get("stream")} | parameters
+    given = {name: value for name, value in given.items() if value is not None}
+    for name, value in given.items():
+        if name not in _SUPPORTED and value and value != _NEUTRAL.get(name):
+            message = f"{name[:80]!r} cannot be honoured. Leave it out, or use one of: "
+            raise invalid("parameters", f"{message}{', '.join(_SUPPORTED)}.")
+    on = {name: convert(name, given[name], bool) for name in _SWITCHES if name in given}
+    numbers = {
+        ours: convert(name, given[name], wanted)
+        for name, (ours, wanted) in _NUMBERS.items()
+        if name in given
+    }
+    request = {"n_predict": 100 if tgi else 30, **_SAMPLING, **numbers, **_constraints(given)}
+    if not on.get("do_sample", not numbers.keys().isdisjoint(_SAMPLING)):
+        request["temperature"] = 0.0
+    stream, details = on.get("stream", False), on.get("details", False)
+    request |= {"stream": stream, "ignore_eos": on.get("ignore_eos", False)}
+    if details:
+        request["n_probs"] = 1  # This slows sampling, so it is set only on request.
+    return Options(request, stream, details, on.get("return_full_text", False), tgi)
+
+
+def _constraints(given: Document) -> Document:
+    stop = given.get("stop_sequences") or given.get("stop") or []
+    constraints: Document = {"stop": stop if isinstance(stop, list) else [stop]}
+    match given.get("grammar"):
+        case None:
+            return constraints
+        case {"type": "json", "value": dict(schema)}:
+            return constraints | {"json_schema": schema}
+    raise invalid("parameters", """'grammar' must be {"type": "json", "value": SCHEMA}.""")
+
+
+@dataclass
+class Generation:
+    """One prompt's answer, from the engine's whole answer or from its events."""
+
+    prompt: str
+    options: Options
+    _texts: list[str] = field(default_factory=list)
+    _held: Document | None = None
+
+    def whole(self, answer: Document) -> Document:
+        result: Document = {"generated_text": self._text(answer["content"])}
+        if self.options.details:
+            steps = answer.get("completion_probabilities", [])
+            tokens = [self._token(step["id"], step["token"], step["logprob"]) for step in steps]
+            result["details"] = self._details(answer) | {"tokens": tokens}
+        return result
+
+    def records(self, event: Document) -> list[Document]:
+        """The records to stream for one event of the engine.
+
+        The last token's record also holds the totals, which come one event later. Only a token
+        that looks like the last one waits for them.
+        """
+        held, self._held = self._held, None
+        self._texts.append(event["content"])
+        logprob = (event.get("completion_probabilities") or [{}])[0].get("logprob")
+        token = self._token((event.get("tokens") or [-1])[-1], event["content"], logprob)
+        record = {"index": event["tokens_predicted"]} if self.options.tgi else {}
+        record["token"] = token
+        earlier = [held] if held else []
+        if event["stop"]:
+            last = earlier.pop() if earlier and not token["text"] else record
+            text = self._text("".join(self._texts))
+            return [*earlier, last | {"generated_text": text, "details": self._details(event)}]
+        if self.options.tgi:
+            record |= {"generated_text": None, "details": None}
+        if not token["text"] or event["tokens_predicted"] == self.options.request["n_predict"]:
+            self._held = record
+            return earlier
+        return [*earlier, record]
+
+    def _text(self, generated: str) -> str:
+        return self.prompt + generated if self.options.full_text else generated
+
+    def _token(self, number: int, text: str, logprob: Any) -> Document:
+        if self.options.tgi:
+            return {"id": number, "text": text, "logprob": logprob, "special": not text}
+        return {"id": number, "text": text, "log_prob": logprob}
+
+    def _details(self, last: Document) -> Document:
+        details = {
+            "finish_reason": _FINISH_REASONS.get(last["stop_type"], "eos_token"),
+            "generated_tokens": last["tokens_predicted"],
+        }
+        if self.options.tgi:
+            seed = self.options.request.get("seed")
+            return details | {"input_length": last["tokens_evaluated"], "seed": seed, "prefill": []}
+        return details | {"inputs": self.prompt}

@@ -1,0 +1,1 @@
+"""Images, audio and video inside requests."""

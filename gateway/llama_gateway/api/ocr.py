@@ -1,0 +1,113 @@
+"""OCR, in the shape that SageMaker's vision guides use: a chat request for each page."""
+
+import logging
+from typing import Any
+
+from llama_gateway.api import fields
+from llama_gateway.api.job import Job, own_reply, width
+from llama_gateway.api.media import attachments
+from llama_gateway.api.media.load import PROJECTOR_REMEDY, Loader
+from llama_gateway.api.table import resolve
+from llama_gateway.api.workers import all_in_order, offload
+from llama_gateway.errors import GatewayError, invalid
+from llama_gateway.serving.dialect import Document
+from llama_gateway.serving.types import Events
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS = {"prompt": "Extract all text from this image", "max_tokens": 512, "temperature": 0.0}
+_NOT_OPTIONS = ("image", "images", "stream", "stream_options")
+_COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
+
+
+async def read_images(job: Job, document: Document) -> Events:
+    images = _images_of(document)
+    options = await offload(job.size, _options_of, document)
+    target = resolve(job, job.registry.route("/v1/chat/completions"))
+    if target.features.llama and not target.features.vision:
+        message = f"OCR needs a model that reads images. {PROJECTOR_REMEDY}"
+        raise GatewayError(501, "ocr_not_supported", message)
+    bulk, loader, at_once = job.in_bulk(target.model), Loader(len(images)), width(target.model)
+    refusals: list[GatewayError] = []
+
+    def failed(error: GatewayError) -> Document:
+        if error.status >= 429:
+            refusals.append(error)
+        return {"error": error.as_dict()["message"]}
+
+    async def read_page(uri: str) -> Document:
+        try:
+            with bulk.item(len(uri)) as item:
+                return _page_result(await item.ask(target, _chat_request(options, uri)))
+        except GatewayError as error:
+            return failed(error)
+
+    async def read_image(source: Any) -> Document:
+        if not isinstance(source, str | bytes):
+            return {"error": "An image must be a text: base64, a data URI or a URL."}
+        try:
+            with bulk.item() as item:
+                pages = await loader.image(item, source)
+                return _image_result(await all_in_order(read_page, pages, at_once))
+        except GatewayError as error:
+            return failed(error)
+
+    results = await all_in_order(read_image, images, at_once)
+    if refusals and all("error" in result for result in results):
+        raise refusals[0]  # Nothing was read and the fault is ours, so the caller should retry.
+    yield own_reply({"results": [{"index": i, **result} for i, result in enumerate(results)]})
+
+
+def _images_of(document: Document) -> list[Any]:
+    images = document.get("images") or document.get("image")
+    if not images:
+        raise invalid("image", "No image was sent. Put base64 in 'image' or in 'images'.")
+    images = images if isinstance(images, list) else [images]
+    attachments.check_count(len(images))
+    return images
+
+
+def _options_of(document: Document) -> Document:
+    """The prompt, and the chat fields that go with every image."""
+    fields.coerce_scalars(document)
+    fields.check_containers(document)
+    if document.get("stream"):
+        log.warning("An OCR request asks for a stream. Its results are sent whole.")
+    given = {k: v for k, v in document.items() if v is not None and k not in _NOT_OPTIONS}
+    if not isinstance(given.get("prompt", ""), str):
+        raise invalid("prompt", "'prompt' must be a text.")
+    return _DEFAULTS | given
+
+
+def _chat_request(options: Document, image_url: str) -> Document:
+    request = dict(options)
+    content = [
+        {"type": "image_url", "image_url": {"url": image_url}},
+        {"type": "text", "text": request.pop("prompt")},
+    ]
+    return request | {"messages": [{"role": "user", "content": content}]}
+
+
+def _page_result(answer: Document) -> Document:
+    choice = answer["choices"][0]
+    return {
+        "text": (choice["message"].get("content") or "").strip(),
+        "finish_reason": choice.get("finish_reason"),
+        "usage": answer.get("usage"),
+    }
+
+
+def _image_result(pages: list[Document]) -> Document:
+    """One result for one file, so that results and images line up whatever the files hold."""
+    if len(pages) == 1:
+        return pages[0]
+    for number, page in enumerate(pages, 1):
+        if "error" in page:
+            return {"error": f"Page {number}: {page['error']}", "pages": pages}
+    was_cut = any(page["finish_reason"] == "length" for page in pages)
+    return {
+        "text": "\n\n".join(page["text"] for page in pages),
+        "finish_reason": "length" if was_cut else "stop",
+        "usage": {name: sum((p["usage"] or {}).get(name, 0) for p in pages) for name in _COUNTS},
+        "pages": pages,
+    }

@@ -1,0 +1,39 @@
+"""What the module of an API declares. The defaults suit a route that is only passed on."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from llama_gateway.api import openai
+from llama_gateway.api.job import Job, Target
+from llama_gateway.errors import GatewayError
+from llama_gateway.serving.dialect import Dialect, Document
+from llama_gateway.serving.types import Features, Reply
+from llama_gateway.serving.usage import Usage
+
+ADD_BACKEND = "declare a backend for it in the TOML file that LLAMA_GATEWAY_CONFIG names"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiSpec(Dialect):
+    read_usage: Callable[[Usage, Document], None] = openai.read_usage
+    error_event: Callable[[GatewayError], bytes] = openai.error_event
+    closing: re.Pattern[bytes] = openai.CLOSING
+    choice_of: Callable[[Document], int | None] = openai.choice_of
+    has_media: bool = True  # Its bodies may hold images or audio for the gateway to load.
+    # The last three apply only to a llama-server, since another backend has its own rules.
+    # This one says what to configure if the model cannot serve the API.
+    missing: Callable[[Features], str | None] = lambda features: None
+    # This one mends a body in place or raises, and says whether it changed anything.
+    check: Callable[[Document, Target], bool] = lambda document, target: False
+    # This one works on the whole answer, once its slot is free.
+    finish: Callable[[Job, Target, Document, Reply], Awaitable[Reply]] | None = None
+
+
+def needs_generator(features: Features) -> str | None:
+    if features.generates:
+        return None
+    return f"This model only embeds or ranks text. Serve a chat model, or {ADD_BACKEND}"
+
+
+PLAIN = ApiSpec(has_media=False)

@@ -1,0 +1,1 @@
+"""The caller's side: listening, the table of endpoints, reading and responding."""

@@ -1,0 +1,124 @@
+"""The life of every request: find its endpoint, check its key, respond, and record it."""
+
+import asyncio
+import logging
+import traceback
+
+from aiohttp import web
+
+from llama_gateway.errors import GatewayError, shutting_down, unavailable
+from llama_gateway.http import endpoints
+from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, REQUEST_ID, request_id
+from llama_gateway.http.endpoints import Context, Endpoint, Key
+from llama_gateway.http.keys import is_authorized, missing_key
+from llama_gateway.http.respond import ReaderStalledError, Responder
+from llama_gateway.routes import SAFE_METHODS, canonical_path
+from llama_gateway.serving.budget import Lease
+from llama_gateway.serving.registry import Registry
+from llama_gateway.serving.request import Request
+from llama_gateway.settings import Settings
+from llama_gateway.telemetry.request_log import CLIENT_LEFT, RequestRecord, log_request
+
+log = logging.getLogger(__name__)
+
+
+class App:
+    def __init__(self, registry: Registry, settings: Settings) -> None:
+        self._registry = registry
+        self._settings = settings
+        self._started = False
+        self._draining = False
+        self._active: set[asyncio.Timeout] = set()
+        self._none_active = asyncio.Event()
+
+    def start(self) -> None:
+        """Begin to serve, now that the declared models are loaded."""
+        self._started = True
+
+    async def drain(self) -> None:
+        """Refuse new work, and wait for the accepted requests."""
+        self._draining = True
+        while self._active:
+            self._none_active.clear()
+            await self._none_active.wait()
+
+    def interrupt(self) -> None:
+        """End each unfinished request with a 503 or an error event."""
+        for scope in self._active:
+            if not scope.expired():
+                scope.reschedule(0)
+
+    async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
+        record = RequestRecord(request_id(http.headers), http.method)
+        request = Request(record, Lease(self._registry.budget))
+        responder = Responder(http, self._settings.client_timeout, last=self._draining)
+        responder.add_header(REQUEST_ID, record.id)
+        origin, default = http.headers.get("Origin"), self._registry.default
+        if origin and default and default.features.allows_any_origin:  # Follow the engine's policy.
+            responder.allow_origin(origin)
+        endpoint, outcome = None, "cancelled"
+        scope = asyncio.timeout(None)  # `interrupt` ends the request through this.
+        try:
+            try:
+                async with scope:
+                    self._active.add(scope)
+                    path = canonical_path(http.rel_url.raw_path)
+                    if path == "/invocations":
+                        responder.add_header(CUSTOM_ATTRIBUTES, f"request_id={record.id}")
+                    endpoint = endpoints.find(http.method, path, self._registry)
+                    context = Context(http, path, request, self._registry, self._settings)
+                    self._admit(endpoint, context)
+                    await responder.send(await endpoint.handler(context))
+                outcome = "ok" if (responder.status or 0) < 400 else "backend_error"
+            except (ReaderStalledError, ConnectionError):
+                raise
+            except Exception as cause:
+                self._active.discard(scope)
+                error = shutting_down() if scope.expired() else _as_gateway_error(cause, record.id)
+                outcome = error.code
+                await responder.fail(error)
+        except ReaderStalledError:
+            outcome = "reader_stalled"
+            responder.abort()
+        except ConnectionError:
+            responder.abort()
+        finally:
+            self._active.discard(scope)
+            if not self._active:
+                self._none_active.set()
+            self._registry.metrics.record(request.finish(responder.status or CLIENT_LEFT, outcome))
+            if not (endpoint and endpoint.routine and outcome in ("ok", "loading")):
+                log_request(record)
+        return responder.response or web.Response()
+
+    def _admit(self, endpoint: Endpoint, context: Context) -> None:
+        """Raise, before any body is read, unless the gateway is serving and the key is right."""
+        registry, http = self._registry, context.http
+        authorized = is_authorized(http.headers, registry.keys)
+        context.request.arrive(endpoints.label(context.path, registry), authorized=authorized)
+        # Until a model is planned, it is not known whether there is a key.
+        if not (endpoint.always_open and (self._started or registry.models)):
+            self._check_serving()
+        if authorized or endpoint.key is Key.NONE:
+            return
+        only_reads = http.method in SAFE_METHODS and not http.body_exists
+        is_default = registry.default and registry.owner(context.path) is registry.default
+        if not (endpoint.key is Key.ENGINE and only_reads and is_default):
+            raise missing_key()
+
+    def _check_serving(self) -> None:
+        if self._draining:
+            raise shutting_down()
+        if not self._started:
+            phase = "loading" if self._registry.models else "being found or downloaded"
+            raise unavailable("loading", f"The model is {phase}. Wait until /ping answers 200.")
+
+
+def _as_gateway_error(cause: Exception, request_id: str) -> GatewayError:
+    if isinstance(cause, GatewayError):
+        return cause
+    # The exception's own text is left out, because it may quote the prompt.
+    frames = "".join(traceback.format_tb(cause.__traceback__))
+    log.error("Request %s met a bug, %s:\n%s", request_id, type(cause).__name__, frames)
+    message = f"The gateway failed. Report it with the log lines of request {request_id}."
+    return GatewayError(500, "internal_error", message)

@@ -1,0 +1,72 @@
+"""aiohttp's low-level server, set up for a proxy.
+
+It has no router, so one handler sees every path, and sends no 100 Continue before the key check.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from aiohttp import web
+
+from llama_gateway.http.accept import Pacer
+
+_IDLE_SECONDS = 3630  # This is above any load balancer's timeout, so that it closes first.
+
+Handler = Callable[[web.BaseRequest], Awaitable[web.StreamResponse]]
+
+
+class HttpServer(web.Server):
+    def __init__(self, handler: Handler, header_timeout: float) -> None:
+        super().__init__(self._handle, handler_cancellation=True)
+        self._handler = handler
+        self._header_timeout = header_timeout
+        self._departures = Pacer()
+
+    def __call__(self) -> web.RequestHandler:
+        return _Connection(self, self._header_timeout, self._departures)
+
+    async def _handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        connection = request.protocol
+        assert isinstance(connection, _Connection)
+        connection.serving = True
+        connection.stop_header_timer()
+        try:
+            return await self._handler(request)
+        finally:
+            connection.serving = False
+
+
+class _Connection(web.RequestHandler):
+    """Closes when a request's headers begin and never end, for which aiohttp has no limit."""
+
+    def __init__(self, server: web.Server, header_timeout: float, departures: Pacer) -> None:
+        super().__init__(
+            server,
+            loop=asyncio.get_running_loop(),
+            keepalive_timeout=_IDLE_SECONDS,
+            auto_decompress=False,  # The API layer inflates bodies, within limits.
+            access_log=None,  # type: ignore[arg-type]
+        )
+        self.serving = False
+        self._header_timeout = header_timeout
+        self._departures = departures
+        self._header_timer: asyncio.TimerHandle | None = None
+
+    def data_received(self, data: bytes) -> None:
+        if data and not self.serving and self._header_timer is None:
+            loop = asyncio.get_running_loop()
+            self._header_timer = loop.call_later(self._header_timeout, self.force_close)
+        super().data_received(data)
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        self.stop_header_timer()
+        if self.serving:  # A burst of callers also times out in a burst, so pace the clean-up.
+            self._departures.add(partial(super().connection_lost, exc))
+        else:
+            super().connection_lost(exc)
+
+    def stop_header_timer(self) -> None:
+        if self._header_timer:
+            self._header_timer.cancel()
+            self._header_timer = None

@@ -1,0 +1,160 @@
+"""The table of endpoints, and their handlers."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+
+import orjson
+from aiohttp import web
+from multidict import CIMultiDict
+
+from llama_gateway.api import batch, models
+from llama_gateway.api.dispatch import dispatch
+from llama_gateway.api.invocations import for_sagemaker
+from llama_gateway.api.job import Job, Target
+from llama_gateway.api.spec import PLAIN
+from llama_gateway.errors import GatewayError, unavailable
+from llama_gateway.headers import end_to_end
+from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, Attributes, custom_attributes
+from llama_gateway.http.read_body import read_body
+from llama_gateway.routes import canonical_path, passthrough
+from llama_gateway.serving.registry import Registry
+from llama_gateway.serving.request import Request
+from llama_gateway.serving.types import Events, Reply, json_reply
+from llama_gateway.settings import Settings
+from llama_gateway.telemetry import page
+
+
+@dataclass(slots=True)
+class Context:
+    """What a handler is given."""
+
+    http: web.BaseRequest
+    path: str
+    request: Request
+    registry: Registry
+    settings: Settings
+
+    def attributes(self) -> Attributes:
+        return custom_attributes(self.http.headers.get(CUSTOM_ATTRIBUTES, ""))
+
+    async def read(self) -> tuple[Job, bytes]:
+        http, request, settings = self.http, self.request, self.settings
+        request.allow(self.attributes().timeout or settings.deadline)
+        body = await read_body(http, request.memory, settings.client_timeout)
+        headers, query = end_to_end(http.headers), http.rel_url.raw_query_string
+        return Job(self.registry, settings, request, headers, query, http.method), body
+
+
+async def _health(context: Context) -> Reply:
+    for model in context.registry.models.values():
+        if model.is_restarting:
+            message = f"Backend '{model.name}' is restarting. Requests wait for it."
+            raise unavailable("restarting", message)
+    return json_reply(b'{"status":"ok"}')
+
+
+async def _metrics(context: Context) -> Reply:
+    registry = context.registry
+    text = page.render(registry.metrics, await registry.snapshots(), registry.budget.bodies)
+    return Reply(200, CIMultiDict({"Content-Type": page.CONTENT_TYPE}), text)
+
+
+async def _execution_parameters(context: Context) -> Reply:
+    model = context.registry.default
+    parameters = batch.execution_parameters(model.features.slots if model else 1)
+    return json_reply(orjson.dumps(parameters))
+
+
+async def _invocations(context: Context) -> Events:
+    named = context.attributes().route
+    route = context.registry.route(canonical_path(named)) if named else None
+    job, body = await context.read()
+    return for_sagemaker(await dispatch(job, route, body, invocation=True))
+
+
+async def _post_only(context: Context) -> Reply:
+    raise GatewayError(405, "method_not_allowed", "Send a POST to /invocations.")
+
+
+async def _inference(context: Context) -> Events:
+    route = context.registry.route(context.path)
+    job, body = await context.read()
+    return await dispatch(job, route, body, invocation=False)
+
+
+async def _list_models(context: Context) -> Reply:
+    job, _ = await context.read()
+    return await models.list_models(job)
+
+
+async def _retrieve_model(context: Context) -> Reply:
+    job, _ = await context.read()
+    return await models.retrieve_model(job, context.path.removeprefix("/v1/models/"))
+
+
+async def _pass_through(context: Context) -> Events:
+    job, body = await context.read()
+    if (model := context.registry.owner(context.path)) is None:
+        message = f"Nothing loaded serves {context.path[:200]!r}. /v1/models lists what is."
+        raise GatewayError(404, "not_found", message)
+    context.request.memory.check(0)  # Answers that wait for slow readers may fill the budget.
+    return job.open(Target(model, passthrough(context.path, job.method), PLAIN), body, None, None)
+
+
+class Key(Enum):
+    """Whether a caller needs the API key, where one is set."""
+
+    NONE = auto()
+    REQUIRED = auto()
+    # The default engine decides on requests that only read, since its web UI is public.
+    ENGINE = auto()
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    method: str  # ANY leaves out OPTIONS, since the engine answers CORS preflights.
+    paths: tuple[str, ...]  # A path that ends in * is a prefix.
+    handler: Callable[[Context], Awaitable[Reply | Events]]
+    key: Key
+    routine: bool = False  # It is not logged while all is well.
+    always_open: bool = False  # It also answers while models load and while the gateway stops.
+
+
+ANY, ALL = "any but OPTIONS", "all"
+ROUTES = ("a route of the registry",)
+
+# The first row that matches is used.
+ENDPOINTS = (
+    Endpoint("POST", ("/invocations",), _invocations, Key.REQUIRED),
+    Endpoint("POST", ROUTES, _inference, Key.REQUIRED),
+    Endpoint(ANY, ("/ping", "/health", "/v1/health"), _health, Key.NONE, routine=True),
+    Endpoint(ANY, ("/metrics",), _metrics, Key.REQUIRED, routine=True, always_open=True),
+    Endpoint(ANY, ("/execution-parameters",), _execution_parameters, Key.NONE),
+    Endpoint(ANY, ("/invocations",), _post_only, Key.ENGINE),
+    Endpoint("GET", ("/v1/models", "/models"), _list_models, Key.ENGINE),
+    Endpoint("GET", ("/v1/models/*",), _retrieve_model, Key.ENGINE),
+    Endpoint(ALL, ("/", "/slots", "/*"), _pass_through, Key.ENGINE),
+)
+_NAMED = {path for each in ENDPOINTS for path in each.paths if not path.endswith("*")}
+
+
+def find(method: str, path: str, registry: Registry) -> Endpoint:
+    methods = (method, ALL) if method == "OPTIONS" else (method, ALL, ANY)
+    return next(
+        each for each in ENDPOINTS if each.method in methods and _matches(each, path, registry)
+    )
+
+
+def label(path: str, registry: Registry) -> str:
+    """The path for logs and metrics. Callers must not be able to create label values."""
+    return path if path in _NAMED or path in registry.routes else "other"
+
+
+def _matches(endpoint: Endpoint, path: str, registry: Registry) -> bool:
+    if endpoint.paths is ROUTES:
+        return path in registry.routes
+    return any(
+        path.startswith(each[:-1]) if each.endswith("*") else path == each
+        for each in endpoint.paths
+    )

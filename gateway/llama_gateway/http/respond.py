@@ -1,0 +1,127 @@
+"""Write an answer to the caller: whole, as a stream, or as an error at any point of either."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import aclosing
+
+from aiohttp import web
+
+from llama_gateway.api import engine_errors
+from llama_gateway.errors import GatewayError
+from llama_gateway.serving.types import Events, Head, KeepAlive, Reply, json_reply
+
+_PIECE = 64 * 1024
+
+
+class ReaderStalledError(Exception):
+    """The caller has stopped reading, so there is nobody to send an error to."""
+
+
+class Responder:
+    def __init__(self, request: web.BaseRequest, timeout: float, *, last: bool) -> None:
+        """The connection is closed after the `last` response."""
+        self.response: web.StreamResponse | None = None  # This is set once the status is sent.
+        self._request = request
+        self._timeout = timeout
+        self._last = last
+        self._headers: dict[str, str] = {}
+        self._origin: str | None = None
+        self._head: Head | None = None
+
+    @property
+    def status(self) -> int | None:
+        return None if self.response is None else self.response.status
+
+    def add_header(self, name: str, value: str) -> None:
+        self._headers[name] = value
+
+    def allow_origin(self, origin: str) -> None:
+        self._origin = origin
+
+    async def send(self, answer: Reply | Events) -> None:
+        if isinstance(answer, Reply):
+            await self._send_whole(answer)
+            return
+        async with aclosing(answer):
+            async for event in answer:
+                if isinstance(event, bytes):
+                    await self._write(event)
+                elif isinstance(event, Reply):
+                    await self._send_whole(event)
+                else:
+                    # After a keep-alive comment, the head of a replay has been sent already.
+                    if self._head is None:
+                        self._head = event.head if isinstance(event, KeepAlive) else event
+                        await self._begin(web.StreamResponse(), self._head)
+                    if isinstance(event, KeepAlive):
+                        await self._write(event.comment)
+        if self._head:
+            await self._finish(0)
+
+    async def fail(self, error: GatewayError) -> None:
+        if self.response is None:
+            reply = json_reply(error.as_json() + b"\n", error.status)
+            if error.retry_after:
+                reply.headers["Retry-After"] = str(error.retry_after)
+            if error.status == 401:
+                reply.headers["WWW-Authenticate"] = "Bearer"
+            await self._send_whole(reply)
+            return
+        if self._head and self._head.error_event:
+            await self._write(self._head.error_event(error))
+        elif self.response.content_length is None and "json" in self.response.content_type:
+            await self._write(error.as_json() + b"\n")
+        # The last chunk is withheld, so that no client takes what it has for a whole answer.
+        if transport := self._request.transport:
+            transport.close()
+
+    def abort(self) -> None:
+        if transport := self._request.transport:
+            transport.abort()
+
+    async def _send_whole(self, reply: Reply) -> None:
+        if self._head:  # A keep-alive comment opened a stream, and then the replay was refused.
+            raise engine_errors.as_error(reply)
+        if len(reply.body) <= _PIECE:
+            await self._begin(web.Response(body=reply.body), reply)
+        else:
+            reply.headers["Content-Length"] = str(len(reply.body))
+            await self._begin(web.StreamResponse(), reply)
+            await self._write(reply.body)
+        await self._finish(len(reply.body))
+
+    async def _begin(self, response: web.StreamResponse, head: Head | Reply) -> None:
+        response.set_status(head.status)
+        response.headers.extend(head.headers)
+        response.headers.update(self._headers)
+        if self._origin:
+            response.headers.setdefault("Access-Control-Allow-Origin", self._origin)
+        if self._last or not self._request.content.is_eof():
+            response.force_close()
+        self.response = response
+        await response.prepare(self._request)
+
+    async def _write(self, data: bytes) -> None:
+        assert self.response is not None
+        if not self._cannot_block(len(data)):
+            for start in range(0, len(data), _PIECE):
+                await self._in_time(self.response.write(memoryview(data)[start : start + _PIECE]))
+        elif data:
+            await self.response.write(data)
+
+    async def _finish(self, unsent: int) -> None:
+        assert self.response is not None
+        ending = self.response.write_eof()
+        await (ending if self._cannot_block(unsent) else self._in_time(ending))
+
+    async def _in_time(self, writing: Awaitable[None]) -> None:
+        try:
+            async with asyncio.timeout(self._timeout):
+                await writing
+        except TimeoutError:
+            raise ReaderStalledError from None
+
+    def _cannot_block(self, size: int) -> bool:
+        """Most writes are too small to block, and so need no timer."""
+        transport = self._request.transport
+        return transport is not None and transport.get_write_buffer_size() + size < _PIECE // 2

@@ -1,1 +1,0 @@
-"""What a body asks for, turned into calls of the pipeline."""

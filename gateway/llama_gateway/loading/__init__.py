@@ -1,0 +1,1 @@
+"""From the declaration of a model to the plan for running it."""

@@ -1,0 +1,158 @@
+"""Plan how each model runs: its command, its address, its memory and its routes."""
+
+import itertools
+import os
+import re
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+
+from llama_gateway.config import ModelSpec
+from llama_gateway.limits import MIB
+from llama_gateway.routes import ROUTES, Api, Encoding, Route
+from llama_supervisor.errors import StartupError
+from llama_supervisor.launch import LaunchPlan
+from llama_supervisor.machine import Machine
+from llama_supervisor.plan.size import plan_engines
+from llama_supervisor.plan.types import EnginePlan, EngineSpec, ResolvedEngine
+
+_COMMAND_BYTES = 512 * MIB  # This is a guess, since nothing is known of another program.
+
+
+@dataclass(frozen=True)
+class ModelPlan:
+    name: str
+    address: str  # This is the path of a Unix socket, or a URL.
+    routes: tuple[Route, ...]
+    launch: LaunchPlan | None = None  # A URL has none, since we do not supervise it.
+    engine: EnginePlan | None = None  # Only a llama-server has one.
+    slots: int = 1  # A llama-server reports its own.
+    memory: int = 0
+    is_default: bool = False
+    api_key: str | None = field(default=None, repr=False)
+
+
+def socket_paths(folder: str) -> Callable[[str], str]:
+    """Name sockets. Each has a number, because a replica runs beside the one that it replaces."""
+    numbers = itertools.count(1)
+    return lambda name: f"{folder}/{next(numbers)}-{re.sub('[^A-Za-z0-9_.-]', '_', name)[:32]}.sock"
+
+
+def engine_specs(specs: Sequence[ModelSpec]) -> list[EngineSpec]:
+    return [
+        EngineSpec(spec.name, _engine_arguments(spec), dict(os.environ), spec.is_default)
+        for spec in specs
+        if spec.is_engine
+    ]
+
+
+def plan_models(
+    specs: Sequence[ModelSpec],
+    engines: Sequence[ResolvedEngine],
+    loaded: Sequence[ModelPlan],
+    machine: Machine,
+    available: int | None,
+    socket_path: Callable[[str], str],
+) -> list[ModelPlan]:
+    """Plan `specs` beside the models that are `loaded`. `engines` resolves their `engine_specs`."""
+    ports = _free_ports()
+    others = [_other_plan(spec, socket_path, ports) for spec in specs if not spec.is_engine]
+    if available is not None:
+        available -= sum(plan.memory for plan in others)
+    models = [spec for spec in specs if spec.is_engine]
+    sized = plan_engines(engines, [socket_path(spec.name) for spec in models], machine, available)
+    plans = [*(_engine_plan(*pair) for pair in zip(models, sized, strict=True)), *others]
+    _check_one_owner_each([*loaded, *plans])
+    return plans
+
+
+def _engine_arguments(spec: ModelSpec) -> tuple[str, ...]:
+    if spec.model is None:
+        return spec.arguments
+    beside = spec.folder / spec.model
+    return (str(beside) if beside.exists() else spec.model, *spec.arguments)
+
+
+def _engine_plan(spec: ModelSpec, engine: EnginePlan) -> ModelPlan:
+    return ModelPlan(
+        spec.name,
+        engine.launch.address,
+        () if spec.is_default else _engine_routes(spec, engine),
+        engine.launch,
+        engine,
+        memory=engine.memory,
+        is_default=spec.is_default,
+        api_key=engine.api_keys[0] if engine.api_keys else None,
+    )
+
+
+def _engine_routes(spec: ModelSpec, engine: EnginePlan) -> tuple[Route, ...]:
+    """Its declared routes with their other spellings, or else those that its kind implies."""
+    paths = spec.routes
+    if not paths and (engine.reranks or engine.embeds):
+        paths = ("/v1/rerank",) if engine.reranks else ("/v1/embeddings",)
+    known = [path for path, route in ROUTES.items() if route.api is not Api.MEDIA]
+    if not paths or set(paths).difference(known):
+        raise StartupError(
+            f"In LLAMA_GATEWAY_CONFIG, set the routes of [backends.{spec.name}] to some that "
+            f"llama-server has: {', '.join(known)}."
+        )
+    apis = {ROUTES[path].api for path in paths if ROUTES[path].queued}
+    return tuple(route for route in ROUTES.values() if route.path in paths or route.api in apis)
+
+
+def _other_plan(
+    spec: ModelSpec, socket_path: Callable[[str], str], ports: Iterator[int]
+) -> ModelPlan:
+    # A route that is not in our table may change state, so it is never replayed.
+    known = {path: Route(path, replayable=False) for path in spec.routes + spec.form_routes}
+    known |= ROUTES
+    declared = {path: known[path] for path in spec.routes}
+    declared |= {path: replace(known[path], encoding=Encoding.FORM) for path in spec.form_routes}
+    routes = tuple(declared.values())
+    if spec.url:
+        return ModelPlan(spec.name, spec.url, routes, slots=spec.slots, api_key=spec.api_key)
+
+    path, port = socket_path(spec.name), spec.port or next(ports)
+
+    def fill(text: str) -> str:
+        return text.replace("{port}", str(port)).replace("{socket}", path)
+
+    launch = LaunchPlan(
+        argv=tuple(map(fill, spec.command)),
+        env={**os.environ, **{name: fill(text) for name, text in spec.env.items()}},
+        address=path if spec.mentions("{socket}") else f"http://127.0.0.1:{port}",
+        health_path=spec.health,
+        cwd=str(spec.folder),
+    )
+    return ModelPlan(
+        spec.name, launch.address, routes, launch, slots=spec.slots, memory=_COMMAND_BYTES
+    )
+
+
+def _free_ports() -> Iterator[int]:
+    """Distinct free ports, within the range that SageMaker allows where it sets one."""
+    low, _, high = os.environ.get("SAGEMAKER_SAFE_PORT_RANGE", "").partition("-")
+    limited = low.isdecimal() and high.isdecimal()
+    given = set()
+    for candidate in range(int(low), int(high) + 1) if limited else [0] * 1000:
+        try:
+            with socket.create_server(("127.0.0.1", candidate)) as probe:
+                port = probe.getsockname()[1]
+        except OSError:
+            continue
+        if port not in given:
+            given.add(port)
+            yield port
+    raise StartupError("No port is free for a backend's command. Have it listen on {socket}.")
+
+
+def _check_one_owner_each(plans: Sequence[ModelPlan]) -> None:
+    owners: dict[str, str] = {}
+    for plan in plans:
+        for route in plan.routes:
+            if (first := owners.setdefault(route.path, plan.name)) != plan.name:
+                raise StartupError(
+                    f"In LLAMA_GATEWAY_CONFIG, both {first} and {plan.name} serve {route.path}. "
+                    "Give each route to one backend."
+                )

@@ -1,1 +1,0 @@
-"""Plain functions on request and response bodies."""

@@ -1,1 +1,0 @@
-"""One request's way to a backend and back."""

@@ -1,1 +1,0 @@
-"""Who may use a backend next."""

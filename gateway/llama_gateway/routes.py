@@ -1,0 +1,92 @@
+"""The table of inference routes, and the one spelling of a path that every rule sees."""
+
+import posixpath
+from dataclasses import dataclass
+from enum import Enum, auto
+from urllib.parse import unquote
+
+from llama_gateway.errors import GatewayError
+
+
+class Api(Enum):
+    """The kind of a route's bodies and events. `api/table.py` names the module for each."""
+
+    CHAT = auto()
+    COMPLETION = auto()
+    NATIVE = auto()  # llama.cpp's own /completion and /infill.
+    RESPONSES = auto()
+    MESSAGES = auto()  # Anthropic's API.
+    EMBEDDING = auto()
+    RERANK = auto()
+    TRANSCRIPTION = auto()
+    MEDIA = auto()  # Speech, images and video, which llama-server does not make.
+    OTHER = auto()
+
+
+class Encoding(Enum):
+    JSON = auto()
+    FORM = auto()
+    RAW = auto()  # The body is passed on as it came.
+
+
+@dataclass(frozen=True)
+class Route:
+    path: str
+    api: Api = Api.OTHER
+    encoding: Encoding = Encoding.JSON
+    queued: bool = True  # It takes a slot, so it waits in the queue.
+    replayable: bool = True  # It changes no state, so it may be sent again after a crash.
+
+
+def _routes(
+    api: Api,
+    paths: str,
+    encoding: Encoding = Encoding.JSON,
+    *,
+    queued: bool = True,
+    replayable: bool = True,
+) -> dict[str, Route]:
+    return {path: Route(path, api, encoding, queued, replayable) for path in paths.split()}
+
+
+# These are the POST routes, all of which `route=` can name.
+ROUTES: dict[str, Route] = {
+    **_routes(Api.CHAT, "/v1/chat/completions /chat/completions"),
+    **_routes(Api.COMPLETION, "/v1/completions"),
+    **_routes(Api.NATIVE, "/completion /completions /infill"),
+    **_routes(Api.RESPONSES, "/v1/responses /responses"),
+    **_routes(Api.MESSAGES, "/v1/messages"),
+    **_routes(Api.EMBEDDING, "/v1/embeddings /embeddings /embedding"),
+    **_routes(Api.RERANK, "/v1/rerank /v1/reranking /rerank /reranking"),
+    **_routes(Api.TRANSCRIPTION, "/v1/audio/transcriptions /audio/transcriptions", Encoding.FORM),
+    **_routes(Api.MEDIA, "/v1/audio/speech /v1/audio/generate /v1/images/generations"),
+    **_routes(Api.MEDIA, "/v1/images/edits /v1/videos/sync", Encoding.FORM),
+    **_routes(Api.MEDIA, "/v1/videos", Encoding.FORM, replayable=False),  # It creates a job.
+    **_routes(Api.OTHER, "/tokenize /detokenize", queued=False),
+    **_routes(
+        Api.CHAT,
+        "/apply-template /v1/chat/completions/input_tokens /chat/completions/input_tokens",
+        queued=False,
+    ),
+    **_routes(Api.RESPONSES, "/v1/responses/input_tokens /responses/input_tokens", queued=False),
+    **_routes(Api.MESSAGES, "/v1/messages/count_tokens", queued=False),
+    **_routes(Api.OTHER, "/props /lora-adapters", Encoding.RAW, queued=False, replayable=False),
+}
+SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
+
+
+def passthrough(path: str, method: str) -> Route:
+    """The route of a request that the gateway passes on without knowing what it means."""
+    return Route(path, encoding=Encoding.RAW, queued=False, replayable=method in SAFE_METHODS)
+
+
+def canonical_path(raw: str) -> str:
+    """Decode escapes and drop dot segments and spare slashes.
+
+    Keys, queues and media checks are decided on this form, and the backend is sent this form,
+    so no other spelling can mean one thing here and another there.
+    """
+    path = unquote(raw, errors="replace")
+    if not path.isprintable():
+        raise GatewayError(400, "invalid_path", "The path holds a control character. Remove it.")
+    return posixpath.normpath("/" + path.lstrip("/"))

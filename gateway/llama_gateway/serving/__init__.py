@@ -1,0 +1,1 @@
+"""Who answers: the models, their processes, and the retry loop."""

@@ -1,0 +1,38 @@
+"""What the two clients have in common. Every failure of either is an OSError."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from multidict import CIMultiDict
+
+Body = Sequence[bytes | memoryview]
+
+
+class UnreachableError(OSError):
+    """No connection was made, so nothing was sent."""
+
+
+class StalledError(OSError):
+    """The backend has been silent for too long."""
+
+
+class Response(Protocol):
+    status: int
+    headers: CIMultiDict[str]
+
+    async def read(self) -> bytes:
+        """The next part of the body, or nothing at its end."""
+
+    async def pause_reading(self, seconds: float) -> None:
+        """Wait for some seconds while the body collects in the socket, or until it ends."""
+
+    def close(self) -> None: ...
+
+
+class Client(Protocol):
+    async def send(
+        self, method: str, target: str, headers: Mapping[str, str], body: Body
+    ) -> Response:
+        """`target` is the path and query, already escaped. The caller closes the response."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,60 @@
+"""What sending a request needs to know about its API. The modules of `api/` fill it in."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import orjson
+
+from llama_gateway import sse
+from llama_gateway.errors import GatewayError
+from llama_gateway.serving.upstream import Upstream
+from llama_gateway.serving.usage import Usage
+
+Document = dict[str, Any]
+
+# This finds a flat object, or one with one more level inside, without parsing the whole answer.
+_COUNTS = re.compile(rb'"(timings|usage)":\s*(\{(?:[^{}]|\{[^{}]*\})*\})')
+_END_BYTES = 4096
+
+
+class Assembly(Protocol):
+    """Builds from a stream the answer that the engine would have sent whole."""
+
+    def add(self, event: Document) -> None: ...
+
+    def is_exact(self) -> bool: ...
+
+    def usages(self) -> list[Usage]: ...
+
+    def answer(self) -> bytes: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dialect:
+    read_usage: Callable[[Usage, Document], None]
+    error_event: Callable[[GatewayError], bytes]
+    closing: re.Pattern[bytes]  # Matches the events that end a stream and hold no token.
+    choice_of: Callable[[Document], int | None]  # None means the choice of the event before.
+    generates: bool = False  # It answers with tokens, so it takes a limit on them.
+    extensible: bool = False  # Its bodies take llama.cpp's own fields, such as `id_slot`.
+    # Starts an assembly for a request, unless its stream would differ from its whole answer.
+    assemble: Callable[[Document], Assembly | None] = lambda document: None
+    # Gives the exact text that the engine will tokenize, where that can be known.
+    render: Callable[[Upstream, Document, str], Awaitable[str | None]] | None = None
+
+    def count_tokens(self, events: bytes) -> int:
+        each = sse.split(events) if events.count(b"\n") > 2 else (events,)
+        return sum(sse.has_data(event) and not self.closing.match(event) for event in each)
+
+    def usage_of(self, body: bytes) -> Usage:
+        """A whole answer may be megabytes of vectors, so look for counts only at its ends."""
+        usage = Usage()
+        ends = body if len(body) < 2 * _END_BYTES else body[:_END_BYTES] + body[-_END_BYTES:]
+        for name, text in _COUNTS.findall(ends):
+            try:
+                self.read_usage(usage, {name.decode(): orjson.loads(text)})
+            except orjson.JSONDecodeError:
+                continue
+        return usage

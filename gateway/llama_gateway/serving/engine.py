@@ -1,0 +1,133 @@
+"""What a running llama-server tells of itself: its features, token counts and metrics."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from prometheus_client import Metric
+from prometheus_client.parser import text_string_to_metric_families
+
+from llama_gateway.scheduling.types import MEDIA_TOKENS, Capacity, Demand
+from llama_gateway.serving.types import Call, Features
+from llama_gateway.serving.upstream import Upstream
+from llama_supervisor.plan.types import EnginePlan
+
+_TEMPLATE_TOKENS = 128  # This allows for what a chat template adds, where we cannot apply it.
+_BUSY_POLL_SECONDS = 2  # Polled any faster, the engine never notices that a caller has left.
+_IDLE_WAIT_SECONDS = 0.2
+
+
+class Engine:
+    def __init__(self, plan: EnginePlan, upstream: Upstream, is_busy: Callable[[], bool]) -> None:
+        self.plan = plan
+        self.features = Features(
+            1, llama=True, generates=plan.generates, embeds=plan.embeds, reranks=plan.reranks
+        )
+        self.build = ""
+        self.listing: dict[str, Any] = {}  # This is its answer to /v1/models.
+        self.series: list[Metric] = []
+        self.cache_usage: float | None = None
+        self._stale = True  # It has worked since `series` was read.
+        self._upstream = upstream
+        self._is_busy = is_busy
+        self._poll: asyncio.Task[None] | None = None
+        self._polled = 0.0
+
+    async def learn(self) -> bool:
+        """Read the features of an engine that has just started. False means try again."""
+        props = await self._upstream.ask_json("/props")
+        if not isinstance(props, dict):
+            return False
+        self.listing = await self._upstream.ask_json("/v1/models") or {}
+        caps = dict(props.get("chat_template_caps") or {})
+        if props.get("chat_template_tool_use"):  # The engine uses this template for tools.
+            caps |= {"supports_tools": True, "supports_tool_calls": True}
+        modalities = props.get("modalities") or {}
+        self.build = props.get("build_info", "")
+        self.features = replace(
+            self.features,
+            slots=props.get("total_slots", 1),
+            model=props.get("model_alias", ""),
+            context=props.get("default_generation_settings", {}).get("n_ctx", 0),
+            vision=bool(modalities.get("vision")),
+            audio=bool(modalities.get("audio")),
+            template_caps=caps,
+            allows_any_origin=await self._allows_any_origin(),
+        )
+        self.worked()
+        self.poll()
+        return True
+
+    @property
+    def capacity(self) -> Capacity:
+        slots, context = self.features.slots, self.features.context
+        if not self.plan.generates:
+            # Embeddings end in one batch, so keep the next batch waiting inside the engine.
+            return Capacity(max(slots, min(2 * slots, self.plan.connections - 4)), context)
+        shared = self.plan.cache_tokens or context if self.plan.shared_cache else None
+        return Capacity(slots, context, shared if slots > 1 else None, self.plan.places_requests)
+
+    async def count_prompt(self, call: Call) -> tuple[Demand, bool]:
+        """Return the demand with the engine's count of its prompt, and whether that is exact."""
+        demand, render, exact = call.demand, call.dialect.render, None
+        if not demand.text:
+            return demand, False
+        if render and call.document and not demand.media:
+            exact = await render(self._upstream, call.document, demand.text)
+        request = {"content": exact or demand.text, "add_special": True}
+        if not (counted := await self._upstream.ask_json("/tokenize", request)):
+            return demand, False
+        extra = 0 if exact else _TEMPLATE_TOKENS + demand.media * MEDIA_TOKENS
+        return replace(demand, prompt=len(counted["tokens"]) + extra), bool(exact)
+
+    async def self_test(self) -> None:
+        """Run the smallest inference, which shows whether any request at all would crash it."""
+        path = "/completion" if self.plan.generates else "/v1/embeddings"
+        await self._upstream.ask(path, {"prompt": "Hi", "n_predict": 1, "input": "Hi"}, 60)
+
+    def worked(self) -> None:
+        self._stale = True
+
+    def poll(self) -> asyncio.Task[None] | None:
+        """Start reading the engine's metrics in the background, if they may have changed."""
+        busy = self._is_busy()
+        due = time.monotonic() - self._polled > _BUSY_POLL_SECONDS if busy else self._stale
+        if due and (self._poll is None or self._poll.done()):
+            self._stale, self._polled = busy, time.monotonic()
+            self._poll = asyncio.create_task(self._read_series())
+        return self._poll
+
+    async def refresh(self) -> None:
+        """A scrape may wait a moment for an idle engine's metrics, but never for a busy one's."""
+        poll = self.poll()
+        if poll and not poll.done() and not self._is_busy():
+            await asyncio.wait([poll], timeout=_IDLE_WAIT_SECONDS)
+
+    def close(self) -> None:
+        if self._poll:
+            self._poll.cancel()
+
+    async def _allows_any_origin(self) -> bool:
+        origin = "https://origin.invalid"
+        try:
+            async with asyncio.timeout(5):
+                response = await self._upstream.send("GET", "/health", {"Origin": origin}, [])
+        except OSError:
+            return False
+        response.close()
+        return response.headers.get("Access-Control-Allow-Origin") in (origin, "*")
+
+    async def _read_series(self) -> None:
+        props = await self._upstream.ask_json("/props")
+        if not props or props.get("is_sleeping"):  # The other two routes would wake it.
+            return
+        if page := await self._upstream.ask("/metrics", seconds=60):
+            self.series = list(text_string_to_metric_families(page.decode(errors="replace")))
+        slots = await self._upstream.ask_json("/slots", seconds=60) or []
+        # Only newer engines say how full a slot is.
+        if any("n_prompt_tokens" in slot for slot in slots):
+            held = sum(slot["n_prompt_tokens"] for slot in slots if slot["is_processing"])
+            total = self.capacity.shared_tokens or sum(slot["n_ctx"] for slot in slots)
+            self.cache_usage = min(1.0, held / total)

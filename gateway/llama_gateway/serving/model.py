@@ -1,0 +1,153 @@
+"""One model that callers can ask: its queue and crash history outlive any one process."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import aclosing
+from enum import Enum, auto
+
+from llama_gateway.errors import shutting_down
+from llama_gateway.loading.plan import ModelPlan
+from llama_gateway.serving.answer import Answer
+from llama_gateway.serving.budget import Budget
+from llama_gateway.serving.crashes import CrashHistory
+from llama_gateway.serving.queue import Queue
+from llama_gateway.serving.replica import Replica
+from llama_gateway.serving.request import Request
+from llama_gateway.serving.types import Call, Events, Features
+from llama_gateway.settings import Settings
+from llama_gateway.telemetry.metrics import Metrics
+from llama_gateway.telemetry.page import ModelSnapshot
+from llama_supervisor.process.supervisor import State
+
+
+class ModelState(Enum):
+    LOADING = auto()
+    READY = auto()
+    DRAINING = auto()
+    GONE = auto()
+
+
+class Model:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        settings: Settings,
+        budget: Budget,
+        metrics: Metrics,
+        on_failure: Callable[[Exception], None],
+    ) -> None:
+        """`on_failure` is called if the model has been ready, and its restarts are spent."""
+        self.name = plan.name
+        self.state = ModelState.LOADING
+        self.queue = Queue(settings.queue_size)
+        self.crashes = CrashHistory(settings.max_restarts)
+        self._settings = settings
+        self._budget = budget
+        self._metrics = metrics
+        self._on_failure = on_failure
+        self._replicas: set[Replica] = set()  # There are two while one replaces the other.
+        self._calls = 0
+        self._unused = asyncio.Event()
+        self.replica = self._add_replica(plan)
+
+    @property
+    def plan(self) -> ModelPlan:
+        return self.replica.plan
+
+    @property
+    def features(self) -> Features:
+        return self.replica.features
+
+    @property
+    def is_restarting(self) -> bool:
+        return self.state is ModelState.READY and self.replica.state is not State.READY
+
+    async def start(self) -> None:
+        await self.replica.start()
+        self.state = ModelState.READY
+        self._on_change(self.replica)
+
+    async def replace(self, plan: ModelPlan) -> None:
+        """Move to a new replica without losing a request. If it fails, the old one stays."""
+        retired = new = self._add_replica(plan)
+        try:
+            await new.start()
+            retired, self.replica = self.replica, new
+            self._on_change(new)
+            await retired.drain()
+        finally:
+            await self._remove_replica(retired)
+
+    async def drain(self) -> None:
+        """Wait for the calls that are queued or running."""
+        self.state = ModelState.DRAINING
+        while self._calls:
+            self._unused.clear()
+            await self._unused.wait()
+
+    async def stop(self) -> None:
+        self.state = ModelState.GONE
+        self.queue.close(shutting_down())
+        await asyncio.gather(*map(self._remove_replica, list(self._replicas)))
+
+    async def open(self, call: Call, request: Request) -> Events:
+        """Answer a call. A backend's error is a Reply, and the gateway's own a GatewayError."""
+        request.routed(self.name, call.route.path)
+        self._calls += 1
+        try:
+            async with aclosing(Answer(self, call, request, self._metrics).events()) as events:
+                async for event in events:
+                    yield event
+        finally:
+            self._calls -= 1
+            if not self._calls:
+                self._unused.set()
+
+    def check_room(self) -> None:
+        """Raise the 429 of a full queue. Ask before starting a batch, whose items never get it."""
+        self.queue.scheduler.check_room()
+
+    async def snapshot(self) -> ModelSnapshot:
+        engine, supervisor = self.replica.engine, self.replica.supervisor
+        if engine:
+            await engine.refresh()
+        features, scheduler = self.features, self.queue.scheduler
+        child = supervisor and supervisor.child
+        return ModelSnapshot(
+            name=self.name,
+            is_default=self.plan.is_default,
+            model=features.model,
+            context=features.context,
+            slots=features.slots,
+            ready=self.replica.state is State.READY,
+            waiting=len(scheduler.waiting),
+            running=len(scheduler.running),
+            restarts=self.crashes.restarts if supervisor else None,
+            memory=child.memory() if child else 0,
+            engine_build=engine.build if engine else "",
+            cache_usage=engine.cache_usage if engine else None,
+            series=engine.series if engine else [],
+        )
+
+    def _add_replica(self, plan: ModelPlan) -> Replica:
+        replica = Replica(plan, self._settings, self.crashes, self._on_change)
+        self._replicas.add(replica)
+        self._budget.promise(replica, plan.memory)
+        return replica
+
+    async def _remove_replica(self, replica: Replica) -> None:
+        await replica.stop()
+        self._replicas.discard(replica)
+        self._budget.release(replica)
+
+    def _on_change(self, replica: Replica) -> None:
+        """The queue hands out slots only while the current replica is ready."""
+        if replica is not self.replica or self.state in (ModelState.LOADING, ModelState.GONE):
+            return
+        if replica.state is State.READY:
+            self.queue.open(replica.capacity)
+        elif replica.supervisor and replica.supervisor.failure:
+            self.queue.close(shutting_down())
+            self._on_failure(replica.supervisor.failure)
+        else:
+            self.queue.pause()

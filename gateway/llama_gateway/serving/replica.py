@@ -1,0 +1,150 @@
+"""One supervised process or URL that serves a model, with its client and its watchdog."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from llama_gateway.loading.plan import ModelPlan
+from llama_gateway.scheduling.types import Capacity
+from llama_gateway.serving.clients.engine import EngineClient
+from llama_gateway.serving.clients.types import Client
+from llama_gateway.serving.crashes import CrashHistory
+from llama_gateway.serving.engine import Engine
+from llama_gateway.serving.transfer import Transfer
+from llama_gateway.serving.types import Call, Features
+from llama_gateway.serving.upstream import Upstream
+from llama_gateway.serving.watchdog import COMPUTING_GRACE, Watchdog
+from llama_gateway.settings import Settings
+from llama_supervisor.process.supervisor import State, Supervisor
+
+_OWN_CONNECTIONS = 2  # These are kept for probes and for reading the engine's metrics.
+_SIDE_CALLS = 64
+_POLL_SECONDS = 10
+
+
+class Replica:
+    def __init__(
+        self,
+        plan: ModelPlan,
+        settings: Settings,
+        crashes: CrashHistory,
+        on_change: Callable[["Replica"], None],
+    ) -> None:
+        self.plan = plan
+        self.upstream = Upstream(_client(plan, settings), plan.api_key)
+        self.watchdog = Watchdog(settings.stall_timeout)
+        self.engine: Engine | None = None
+        self.supervisor: Supervisor | None = None
+        if plan.engine:
+            self.engine = Engine(plan.engine, self.upstream, lambda: self.is_busy)
+        if plan.launch:
+            self.supervisor = Supervisor(plan.name, plan.launch, self, settings.stall_timeout)
+        self.side_calls = asyncio.Semaphore(_SIDE_CALLS)  # This bounds calls that take no slot.
+        self._crashes = crashes
+        self._on_change = on_change
+        self._transfers: set[Transfer] = set()
+        self._idle = asyncio.Event()
+        self._watching: asyncio.Task[None] | None = None
+
+    @property
+    def state(self) -> State:
+        return self.supervisor.state if self.supervisor else State.READY
+
+    @property
+    def is_busy(self) -> bool:
+        return any(each.call.route.queued for each in self._transfers)
+
+    @property
+    def features(self) -> Features:
+        if self.engine:
+            return self.engine.features
+        return Features(self.plan.slots, model=self.plan.name)
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.engine.capacity if self.engine else Capacity(self.plan.slots)
+
+    async def start(self) -> None:
+        """Return once it can serve. Raises StartupError if it cannot."""
+        if self.supervisor:
+            await self.supervisor.start()
+            self._watching = asyncio.create_task(self._watch(self.supervisor))
+        if self.engine:
+            # Every connection holds one of the engine's threads, and one too many is never served.
+            spare = self.engine.plan.connections - self.capacity.slots - _OWN_CONNECTIONS
+            self.side_calls = asyncio.Semaphore(max(1, spare))
+
+    async def drain(self) -> None:
+        while self._transfers:
+            self._idle.clear()
+            await self._idle.wait()
+
+    async def stop(self) -> None:
+        """Stop it on purpose, which is no crash."""
+        if self._watching:
+            self._watching.cancel()
+        if self.engine:
+            self.engine.close()
+        if self.supervisor:
+            await self.supervisor.stop()
+        await self.upstream.close()
+
+    def begin(self, call: Call) -> Transfer:
+        transfer = Transfer(call, self.plan, self.upstream, self.supervisor)
+        self._transfers.add(transfer)
+        return transfer
+
+    def end(self, transfer: Transfer) -> None:
+        transfer.close()
+        self._transfers.discard(transfer)
+        if self.engine and transfer.call.route.queued:
+            self.engine.worked()
+        if not self._transfers:
+            self._idle.set()
+
+    # The supervisor calls the next three methods.
+
+    async def probe(self) -> bool:
+        assert self.plan.launch is not None
+        if await self.upstream.ask(self.plan.launch.health_path) is None:
+            return False
+        if self.engine and self._crashes.needs_self_test:
+            await self.engine.self_test()
+        return self.engine is None or await self.engine.learn()
+
+    def on_state(self, state: State) -> None:
+        if state is State.READY:
+            self._crashes.recovered()
+            self.watchdog.progressed()
+        self._on_change(self)
+
+    def on_crash(self, code: int, uptime: float) -> float:
+        bodies = [each.call.body for each in self._transfers if each.sent and each.call.body]
+        self._transfers.clear()
+        self._idle.set()
+        return self._crashes.record(bodies, code, uptime, time.monotonic())
+
+    async def _watch(self, supervisor: Supervisor) -> None:
+        polled = time.monotonic()
+        while True:
+            await asyncio.sleep(self.watchdog.interval)
+            if supervisor.state is not State.READY or supervisor.child is None:
+                continue
+            waiting = any(each.waits_for_backend for each in self._transfers)
+            series = self.engine.series if self.engine else None
+            if reason := self.watchdog.check(waiting, series, supervisor.child.was_busy):
+                supervisor.kill(reason)
+            if self.engine and time.monotonic() - polled > _POLL_SECONDS:
+                polled = time.monotonic()
+                self.engine.poll()
+
+
+def _client(plan: ModelPlan, settings: Settings) -> Client:
+    if plan.engine:
+        return EngineClient(plan.address)
+    # aiohttp is imported only here, so that an engine can start before it has loaded.
+    from llama_gateway.serving.clients.general import GeneralClient
+
+    # A URL has no watchdog, so a read timeout takes its place.
+    read_timeout = None if plan.launch else settings.stall_timeout * COMPUTING_GRACE
+    return GeneralClient(plan.address, read_timeout)

@@ -1,0 +1,66 @@
+"""Read a backend's event stream: whole events, error events, progress and token counts."""
+
+from collections.abc import Awaitable, Callable
+
+from llama_gateway import sse
+from llama_gateway.errors import BackendError
+from llama_gateway.serving.dialect import Dialect
+from llama_gateway.serving.usage import Usage
+
+_PROGRESS = b'"prompt_progress":'
+
+
+class EventReader:
+    def __init__(
+        self,
+        read: Callable[[], Awaitable[bytes]],
+        dialect: Dialect,
+        on_progress: Callable[[int], None],
+        *,
+        hides_progress: bool,
+    ) -> None:
+        """`on_progress` is given the number of new tokens, which is 0 during prefill."""
+        self._read = read
+        self._dialect = dialect
+        self._on_progress = on_progress
+        self._hides_progress = hides_progress
+        self._framer = sse.Framer()
+        self._error: BackendError | None = None
+        self._began = False
+        self._usages: dict[int, Usage] = {}
+        self._choice = 0
+
+    async def next(self) -> bytes:
+        """The next whole events, or nothing at the end. An error event raises BackendError."""
+        events = b""
+        while not events:
+            if self._error:
+                raise self._error
+            if data := await self._read():
+                events = self._framer.feed(data)
+            elif self._framer.pending.strip():  # The last event lacks its blank line.
+                events = self._framer.feed(b"\n\n")
+            else:
+                return b""
+            events, error = sse.find_error(events)
+            self._error = BackendError(error) if error is not None else None
+            output = events
+            if _PROGRESS in events:
+                output = b"".join(each for each in sse.split(events) if _PROGRESS not in each)
+                self._on_progress(0)
+            if sse.has_data(output):
+                self._on_progress(self._dialect.count_tokens(output) if self._began else 1)
+                self._began = True
+            if self._hides_progress:
+                events = output
+        return events
+
+    def tally(self, events: bytes) -> None:
+        """Note the counts in these events. Each choice of a stream reports its own."""
+        for record in sse.records(events):
+            if (choice := self._dialect.choice_of(record)) is not None:
+                self._choice = choice
+            self._dialect.read_usage(self._usages.setdefault(self._choice, Usage()), record)
+
+    def usages(self) -> list[Usage]:
+        return [usage for usage in self._usages.values() if usage.prompt or usage.generated]

@@ -1,0 +1,112 @@
+"""What a model is asked, and the events in which it answers.
+
+An answer is either one `Reply`, or a `Head` followed by bytes. If a stream fails, its generator
+raises GatewayError, so that the caller gets an error instead of a shortened answer.
+"""
+
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import dataclass, field
+
+import orjson
+from multidict import CIMultiDict
+
+from llama_gateway.errors import GatewayError
+from llama_gateway.routes import Route
+from llama_gateway.scheduling.types import Demand
+from llama_gateway.serving.clients.types import Body
+from llama_gateway.serving.dialect import Dialect, Document
+
+
+@dataclass(frozen=True)
+class Features:
+    """What a model is known to do. Only a llama-server tells us more than its slots."""
+
+    slots: int
+    llama: bool = False
+    model: str = ""
+    context: int = 0  # The tokens that one request may hold.
+    generates: bool = True
+    embeds: bool = False
+    reranks: bool = False
+    vision: bool = False
+    audio: bool = False
+    template_caps: Mapping[str, bool] = field(default_factory=dict)
+    allows_any_origin: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One request to a model. It stays the same however often it is sent."""
+
+    route: Route
+    dialect: Dialect
+    body: bytes
+    headers: CIMultiDict[str]  # End-to-end fields only. Content-Type describes `body`.
+    document: Document | None = None  # The parsed body, where that is a JSON object.
+    demand: Demand = field(default_factory=Demand)
+    method: str = "POST"
+    query: str = ""  # Still percent-encoded.
+    bulk: bool = False  # One item of many: it yields to others, and a full queue still takes it.
+    authorized: bool = True  # The caller gave a valid key, so the backend may be sent its own.
+
+    @property
+    def streams(self) -> bool:
+        return self.document is not None and self.document.get("stream") is True
+
+    def body_with(self, members: Document) -> Body:
+        """Append JSON members without copying. Of a repeated name, the engine takes the last."""
+        if not (members and self.document):
+            return [self.body]
+        return [memoryview(self.body)[: self.body.rindex(b"}")], b"," + orjson.dumps(members)[1:]]
+
+
+@dataclass(slots=True)
+class Reply:
+    """A whole answer."""
+
+    status: int
+    headers: CIMultiDict[str]
+    body: bytes = b""
+
+
+@dataclass(slots=True)
+class Head:
+    """The start of an answer that comes in parts. A part of an event stream is whole events."""
+
+    status: int
+    headers: CIMultiDict[str]
+    error_event: Callable[[GatewayError], bytes] | None = None  # Set for an event stream.
+
+
+@dataclass(slots=True)
+class KeepAlive:
+    """A comment from a stream that has no data yet, and so may still be sent again."""
+
+    head: Head
+    comment: bytes
+
+
+Event = Reply | Head | KeepAlive | bytes
+Events = AsyncGenerator[Event, None]
+
+
+def json_reply(body: bytes, status: int = 200) -> Reply:
+    return Reply(status, CIMultiDict({"Content-Type": "application/json; charset=utf-8"}), body)
+
+
+async def read_whole(events: Events) -> Reply:
+    """Collect an answer. Its slot is free by the time that this returns."""
+    reply, parts = None, []
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Reply):
+                return event
+            if isinstance(event, Head):
+                reply = Reply(event.status, event.headers)
+            elif isinstance(event, bytes):
+                parts.append(event)
+    assert reply is not None
+    reply.headers.popall("Content-Length", None)
+    reply.body = b"".join(parts)
+    return reply

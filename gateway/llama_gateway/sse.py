@@ -1,0 +1,95 @@
+"""The one reader of server-sent events. Events stay bytes, since most are only passed on."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from llama_gateway.errors import GatewayError
+from llama_gateway.limits import BODY_BYTES
+
+MEDIA_TYPE = "text/event-stream"
+
+_BLANK_LINE = re.compile(rb"\n\r?\n")
+_COMMENT_LINE = re.compile(rb"^:.*\n", re.MULTILINE)
+_FIELDS = (b"data:", b"event:", b"id:", b"retry:", b":")
+
+
+class Framer:
+    """Takes bytes as they arrive, and gives back only whole events."""
+
+    def __init__(self) -> None:
+        self.pending = bytearray()
+
+    def feed(self, data: bytes) -> bytes:
+        if not self.pending and data.endswith(b"\n\n"):
+            return data
+        start = max(0, len(self.pending) - 2)
+        self.pending += data
+        end = max((m.end() for m in _BLANK_LINE.finditer(self.pending, start)), default=0)
+        whole = bytes(self.pending[:end])
+        del self.pending[:end]
+        if len(self.pending) > BODY_BYTES:
+            raise GatewayError(502, "bad_backend_answer", "The backend sent an endless event.")
+        return whole
+
+
+def split(events: bytes) -> Iterator[bytes]:
+    start = 0
+    for boundary in _BLANK_LINE.finditer(events):
+        yield events[start : boundary.end()]
+        start = boundary.end()
+    if start < len(events):
+        yield events[start:]
+
+
+def without_comments(events: bytes) -> bytes:
+    if not events.startswith(b":") and b"\n:" not in events:
+        return events
+    kept = (_COMMENT_LINE.sub(b"", event) for event in split(events))
+    return b"".join(event for event in kept if event.strip())
+
+
+def has_data(events: bytes) -> bool:
+    return events.startswith(b"data:") or b"\ndata:" in events
+
+
+def is_event_line(line: bytes) -> bool:
+    return line.startswith(_FIELDS)
+
+
+def data_of(line: bytes) -> bytes | None:
+    """The value of a data line, or None for any other line."""
+    return line[5:].strip() if line.startswith(b"data:") else None
+
+
+def records(events: bytes) -> Iterator[dict[str, Any]]:
+    """The JSON objects in the data lines. Anything else, such as [DONE], is skipped."""
+    for line in events.split(b"\n"):
+        if (data := data_of(line)) and data.startswith(b"{"):
+            try:
+                yield orjson.loads(data)
+            except orjson.JSONDecodeError:
+                continue
+
+
+def find_error(events: bytes) -> tuple[bytes, dict[str, Any] | None]:
+    """The events before the first error event, and that error."""
+    # Quotes inside JSON strings are escaped, so generated text rarely gets past this quick test.
+    if b'"error"' not in events and b"event: error" not in events:
+        return events, None
+    before = b""
+    for event in split(events):
+        for record in records(event):
+            if isinstance(error := record.get("error"), dict):
+                return before, error
+            if event.startswith(b"event: error"):
+                return before, record
+        before += event
+    return events, None
+
+
+def write_event(record: object, name: str = "") -> bytes:
+    heading = f"event: {name}\n" if name else ""
+    return b"%bdata: %b\n\n" % (heading.encode(), orjson.dumps(record))
