@@ -59,7 +59,7 @@ def _punctuation(text: bytes) -> Iterator[bytes]:
 
 
 def _count_values(text: bytes) -> None:
-    """Refuse before parsing: three bytes of `[],` would become 64 in memory."""
+    """Refuse before parsing: the three bytes of `[],` would take 64 bytes in memory."""
     count = 0
     for marks in _punctuation(text):
         count += len(marks) - marks.count(b":")
@@ -93,7 +93,7 @@ def _too_deep() -> GatewayError:
 
 
 def may_hide_url(text: bytes, value: Any) -> bool:
-    """Say whether a repeated key may hold a URL that we dropped, but that a backend would read."""
+    """Say whether a key is repeated. A backend might fetch a URL in the copy that we dropped."""
     if b"http" not in text and b"\\u00" not in text:
         return False
     return _count_keys(text) != _count_keys(orjson.dumps(value))

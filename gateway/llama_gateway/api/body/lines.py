@@ -29,7 +29,7 @@ def split(text: bytes) -> Iterator[bytes]:
     while start < len(text):
         found = text.find(ending, start)
         end = len(text) if found < 0 else found + len(ending)
-        # Files that were joined keep their byte-order marks, and `copy` adds a Ctrl-Z.
+        # Files that were joined keep their byte-order marks, and Windows' `copy` adds a Ctrl-Z.
         if record := text[start:end].removeprefix(codecs.BOM_UTF8).rstrip(b"\r\n\x1a"):
             yield record
         start = skip_space(text, end)

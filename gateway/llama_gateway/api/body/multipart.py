@@ -16,7 +16,7 @@ from llama_gateway.serving.dialect import Document
 _FILE_FIELDS = ("file", "image", "mask", "input_reference")
 _CONTENT_KEYS = ("data", "base64", "content")
 _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(;[ -~]*)?", re.ASCII)
-# Browsers percent-encode these too. Parsers disagree about backslashes.
+# These are percent-encoded in names, as browsers do, since parsers disagree on backslash escapes.
 _UNSAFE = {code: f"%{code:02X}" for code in (*range(32), 127, ord('"'), ord("\\"))}
 _LONGEST_NAME = 1024
 _MOST_PARTS = 10 * limits.MEDIA_ITEMS

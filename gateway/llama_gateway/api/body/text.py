@@ -47,9 +47,9 @@ def inflate(body: bytes, content_encoding: str) -> bytes:
     coding = content_encoding.strip().lower()
     if body.startswith(GZIP_MAGIC):
         window = 16 + zlib.MAX_WBITS
-    elif coding == "deflate":
-        wrapped = int.from_bytes(body[:2]) % 31 == 0 and body[:1].endswith(b"x")
-        window = zlib.MAX_WBITS if wrapped else -zlib.MAX_WBITS
+    elif coding == "deflate":  # Clients send it both with and without a zlib header.
+        has_zlib_header = body.startswith(b"x") and int.from_bytes(body[:2]) % 31 == 0
+        window = zlib.MAX_WBITS if has_zlib_header else -zlib.MAX_WBITS
     elif coding in ("gzip", "x-gzip"):
         raise _damaged("it does not begin as gzip does")
     elif coding in ("", "identity", "utf-8", "utf8"):  # Callers often put a charset here.
@@ -91,8 +91,9 @@ def to_utf8(body: bytes, content_type: str) -> bytes:
         charset = _codec(declared[1])
     if charset == "utf-8":
         return body
+    pieces = codecs.iterdecode(slices(body), charset)
     try:
-        return _join_within_limit(codecs.iterencode(_decoded(body, charset), "utf-8"), "decoded")
+        return _join_within_limit(codecs.iterencode(pieces, "utf-8"), "decoded")
     except UnicodeError:
         message = f"The body is not valid {charset}. Send it as UTF-8."
         raise GatewayError(400, "invalid_encoding", message) from None
@@ -104,22 +105,18 @@ def _codec(label: str) -> str:
         if name.startswith(("ascii", "utf")):  # Real UTF-16 or UTF-32 would have been detected.
             return "utf-8"
         if name.startswith(_CHARSETS):
-            return "cp1252" if name == "iso8859-1" else name  # Browsers read that label so.
+            return "cp1252" if name == "iso8859-1" else name  # Browsers do the same.
     message = f"The body cannot be read in the charset {label[:40]!r}. Send UTF-8."
     raise GatewayError(415, "unsupported_encoding", message)
 
 
 def is_utf8(body: bytes) -> bool:
     try:
-        for _ in _decoded(body, "utf-8"):
+        for _ in codecs.iterdecode(slices(body), "utf-8"):
             pass
     except UnicodeError:
         return False
     return True
-
-
-def _decoded(body: bytes, charset: str) -> Iterator[str]:
-    return codecs.iterdecode(slices(body), charset)
 
 
 def _join_within_limit(pieces: Iterator[bytes], how: str) -> bytes:

@@ -1,7 +1,7 @@
 """Find every place in a request from which the engine would load an image, a sound or a video.
 
 One walk serves chat, Responses, Anthropic messages and embeddings. It looks at every part that any
-of them could hold, so that a route's dialect never decides whether a URL is seen.
+of them could hold, so that no URL is missed because it is written in another API's form.
 """
 
 from collections.abc import Iterator
@@ -57,7 +57,7 @@ def check_count(count: int) -> None:
 
 
 def is_url(source: str) -> bool:
-    """The engine fetches whatever begins with these four letters."""
+    """The engine fetches whatever begins with "http", so all of that counts as a URL."""
     return source[:64].lstrip().lower().startswith("http")
 
 
@@ -85,7 +85,7 @@ def _field(part: Document) -> str:
 
 
 def _source(part: Document) -> str:
-    """What the part holds. If it has two sources, take the URL, so that no URL is passed on."""
+    """What the part holds. A URL wins over data beside it, so that the engine never gets it."""
     held = part.get(_field(part))
     candidates = [held.get("data"), held.get("url")] if isinstance(held, dict) else [held]
     return max((each for each in candidates if each and type(each) is str), key=is_url, default="")

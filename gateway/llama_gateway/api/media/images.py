@@ -35,11 +35,14 @@ _SUBFILE_TYPE, _ORIENTATION = 254, 274  # These are TIFF and Exif tags.
 
 
 def pages(data: bytes) -> Iterator[bytes]:
-    """Each page of a TIFF, or the one picture of any other file. A good image is not copied.
+    """Each page of a TIFF, or any other file's picture. One that needs no change is not copied.
 
     The file is opened afresh for each page, so that no pixels are held between two of them.
     """
-    name = _format_name(data)
+    kind = blobs.sniff(data)
+    if kind is None or kind.name not in _DECODERS:
+        raise unreadable(kind)
+    name = kind.name
     for frame in _tiff_pages(data) if name == "TIFF" else [0]:
         yield _page(data, name, frame)
 
@@ -50,7 +53,7 @@ def _page(data: bytes, name: str, frame: int) -> bytes:
             image.seek(frame)
         if image.width * image.height > _most_pixels(name):
             raise _too_large(name, f"{image.width} x {image.height} pixels")
-        return data if _is_good(image, name) else _converted(image, name)
+        return data if _engine_reads(image, name) else _converted(image, name)
 
 
 @contextmanager
@@ -72,13 +75,6 @@ def _opened(data: bytes, name: str) -> Iterator["Image"]:
         reason = "bad header" if isinstance(error, UnidentifiedImageError) else error
         message = f"This {name} image is damaged or cut short ({reason}). Send the whole file."
         raise GatewayError(400, "invalid_image", message) from None
-
-
-def _format_name(data: bytes) -> str:
-    kind = blobs.sniff(data)
-    if kind and kind.name in _DECODERS:
-        return kind.name
-    raise unreadable(kind)
 
 
 def unreadable(kind: blobs.Kind | None) -> GatewayError:
@@ -113,7 +109,7 @@ def _tiff_pages(data: bytes) -> list[int]:
     return frames
 
 
-def _is_good(image: "Image", name: str) -> bool:
+def _engine_reads(image: "Image", name: str) -> bool:
     """The engine ignores Exif rotation, and shows the black beneath transparent pixels."""
     if name not in _ENGINE_READS or image.getexif().get(_ORIENTATION, 1) in range(2, 9):
         return False
@@ -121,10 +117,10 @@ def _is_good(image: "Image", name: str) -> bool:
         return False
     image.draft(None, (1, 1))  # This checks all of a JPEG in a 64th of the memory.
     image.load()
-    return not _shows_through(image)
+    return not _is_transparent(image)
 
 
-def _shows_through(image: "Image") -> bool:
+def _is_transparent(image: "Image") -> bool:
     if not image.has_transparency_data:
         return False
     alpha = (image if image.mode in ("RGBA", "LA") else image.convert("RGBA")).getchannel("A")
@@ -137,8 +133,8 @@ def _converted(image: "Image", name: str) -> bytes:
     ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith("I"):  # convert() alone would clip 16 bits of grey to white.
         image = image.convert("I").point(lambda value: value / 256).convert("L")
-    elif _shows_through(image):
-        image = _on_paper(image)
+    elif _is_transparent(image):
+        image = _on_background(image)
     elif image.mode not in ("1", "L", "RGB"):
         image = image.convert("RGB")
     output = io.BytesIO()
@@ -149,8 +145,8 @@ def _converted(image: "Image", name: str) -> bytes:
     return output.getvalue()
 
 
-def _on_paper(image: "Image") -> "Image":
-    """Lay the image on white, or on black where its ink is itself white."""
+def _on_background(image: "Image") -> "Image":
+    """Lay the image on white, or on black if all that is visible in it is nearly white."""
     from PIL import Image, ImageStat
 
     ink = image if image.mode == "RGBA" else image.convert("RGBA")

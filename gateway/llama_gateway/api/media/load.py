@@ -18,7 +18,7 @@ _AT_ONCE = 4
 
 
 class Loader:
-    """Loads the media of one request, counting its pages."""
+    """Loads the media of one request. A TIFF's further pages count towards its limit of items."""
 
     def __init__(self, items: int) -> None:
         self._count = items
@@ -54,7 +54,7 @@ class Loader:
             data = await _read(job, source)
             return [await offload(len(data), attachments.audio_uri, data)]
         if not attachments.is_url(source):
-            return [source]
+            return [source]  # The engine decodes video and reads file:// itself.
         data = await _read(job, source)
         return [await offload(len(data), blobs.data_uri, data, f"{medium}/unknown")]
 

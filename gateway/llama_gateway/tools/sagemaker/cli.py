@@ -20,7 +20,7 @@ def main(arguments: list[str]) -> int:
         return _serve_local(options) if options.command == "local" else invoke(options)
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as under `| head`; the last flush must not fail again
+    except BrokenPipeError:  # The reader has left, as `head` does. The flush at exit must not fail.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
 

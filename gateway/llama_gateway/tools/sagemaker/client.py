@@ -11,7 +11,7 @@ from llama_supervisor.errors import StartupError
 if TYPE_CHECKING:
     from mypy_boto3_sagemaker_runtime import SageMakerRuntimeClient
 
-# Above SageMaker's limit for a stream, so that its own error arrives first.
+# This is above SageMaker's limit for a stream, so that SageMaker's own error arrives first.
 _READ_TIMEOUT = 500
 
 

@@ -7,7 +7,7 @@ from zlib import crc32
 import orjson
 
 CONTENT_TYPE = "application/vnd.amazon.eventstream"
-_STRING = 7
+_STRING = 7  # This is the type code of a header whose value is text.
 
 
 def payload_frame(part: bytes) -> bytes:
@@ -43,7 +43,7 @@ def _with_checksum(data: bytes) -> bytes:
 
 
 class Scrambler:
-    """Cuts a stream anew: slivers that end inside JSON and UTF-8, and parts of several events.
+    """Splits a stream at random, so that parts end inside JSON or UTF-8, or hold several events.
 
     The same seed and the same bytes give the same cuts, however the bytes arrived.
     """

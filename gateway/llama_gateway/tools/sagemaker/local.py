@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import json
 import logging
 import uuid
 from collections.abc import AsyncIterator, Mapping
@@ -10,7 +11,6 @@ from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import web
-from aiohttp.typedefs import Handler
 
 from llama_gateway.tools.sagemaker import eventstream
 
@@ -35,24 +35,22 @@ class Limits:
     stream_seconds: float = 480
 
 
-class _ApiError(Exception):
-    def __init__(self, status: int, kind: str, message: str, **fields: object) -> None:
-        super().__init__(message)
-        self.status = status
-        self.kind = kind
-        self.body = {"Message": message, **fields}
+def _aws_error(status: type[web.HTTPError], kind: str, message: str, **fields: object) -> Exception:
+    body = json.dumps({"Message": message, **fields})
+    return status(text=body, content_type="application/json", headers={"x-amzn-ErrorType": kind})
 
 
-def _invalid(message: str) -> _ApiError:
-    return _ApiError(400, "ValidationError", message)
+def _invalid(message: str) -> Exception:
+    return _aws_error(web.HTTPBadRequest, "ValidationError", message)
 
 
-def _model_error(status: int, text: str) -> _ApiError:
-    """Status 0 stands for no usable answer."""
+def _model_error(status: int, text: str) -> Exception:
+    """`status` is the container's, or 0 if it gave no usable answer."""
     side = "client" if 400 <= status < 500 else "server"
     text = text[:_MESSAGE_CHARACTERS]
     message = f'Received {side} error ({status}) from primary with message "{text}".'
-    return _ApiError(424, "ModelError", message, OriginalStatusCode=status, OriginalMessage=text)
+    original = {"OriginalStatusCode": status, "OriginalMessage": text}
+    return _aws_error(web.HTTPFailedDependency, "ModelError", message, **original)
 
 
 def runtime_app(
@@ -60,25 +58,18 @@ def runtime_app(
 ) -> web.Application:
     """Every endpoint name leads to `target`. Signatures are not checked."""
     runtime = _Runtime(target.rstrip("/") + "/invocations", scramble_seed, limits or Limits())
-    app = web.Application(middlewares=[_render_errors], client_max_size=0)
+    app = web.Application(client_max_size=0)
     app.cleanup_ctx.append(runtime.connect)
     app.on_response_prepare.append(_identify)
     app.router.add_post("/endpoints/{name}/invocations", runtime.invoke)
     app.router.add_post("/endpoints/{name}/invocations-response-stream", runtime.stream)
+    app.router.add_route("*", "/{path:(?s:.*)}", _unknown_operation)
     return app
 
 
-@web.middleware
-async def _render_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except (web.HTTPNotFound, web.HTTPMethodNotAllowed):
-        served = "InvokeEndpoint and InvokeEndpointWithResponseStream"
-        error = _ApiError(404, "UnknownOperationException", f"Only {served} are served here.")
-    except _ApiError as raised:
-        error = raised
-    headers = {"x-amzn-ErrorType": error.kind}
-    return web.json_response(error.body, status=error.status, headers=headers)
+async def _unknown_operation(_: web.Request) -> web.Response:
+    message = "Only InvokeEndpoint and InvokeEndpointWithResponseStream are served here."
+    raise _aws_error(web.HTTPNotFound, "UnknownOperationException", message)
 
 
 async def _identify(request: web.Request, response: web.StreamResponse) -> None:
@@ -93,7 +84,7 @@ class _Runtime:
     limits: Limits
 
     async def connect(self, _: web.Application) -> AsyncIterator[None]:
-        # No pool: llama-server drops a connection after a stream, and a POST is not retried.
+        # llama-server drops a connection after a stream and POSTs are not retried, so reuse none.
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, force_close=True),
             timeout=aiohttp.ClientTimeout(),
@@ -131,7 +122,7 @@ class _Runtime:
         if content_type := answer.headers.get("Content-Type"):
             response.headers[_AMZN + "Content-Type"] = content_type
         async with answer:
-            with suppress(ConnectionError):  # the caller left
+            with suppress(ConnectionError):  # The caller has left.
                 await response.prepare(request)
                 async for frames in self._frames(answer.content, deadline):
                     await response.write(frames)
@@ -161,7 +152,7 @@ class _Runtime:
                 raise _invalid(f"{name} takes at most {_HEADER_CHARACTERS} ASCII characters.")
         body = await _read(request.content, self.limits.body_bytes)
         if len(body) > self.limits.body_bytes:
-            while await request.content.readany():  # boto3 reads no reply until it has sent all
+            while await request.content.readany():  # boto3 sends it all before it reads a reply.
                 pass
             raise _invalid(f"The body is over SageMaker's {self.limits.body_bytes} bytes.")
         return body
@@ -177,7 +168,7 @@ class _Runtime:
             text = await _read(answer.content, 4 * _MESSAGE_CHARACTERS)
         raise _model_error(answer.status, text.decode(errors="replace"))
 
-    def _no_answer(self, error: Exception, seconds: float) -> _ApiError:
+    def _no_answer(self, error: Exception, seconds: float) -> Exception:
         if isinstance(error, aiohttp.ClientConnectorError):
             return _model_error(0, f"Nothing answers at {self.url}. Start it, or change --target.")
         if isinstance(error, TimeoutError):

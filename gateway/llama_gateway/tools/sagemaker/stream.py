@@ -58,9 +58,9 @@ class StreamParser:
             record = None
         if not isinstance(record, dict):
             raise StreamError(f"The stream holds a line that is no record: {line[:80]!r}")
-        # Events and tokens promise an ending. Any other line is a whole answer by itself.
-        promises_more = is_event or "token" in record
-        self._ended = _is_last(record) or not promises_more
+        # A closing record must follow events and LMI tokens. Any other line is a whole answer.
+        needs_ending = is_event or "token" in record
+        self._ended = _is_last(record) or not needs_ending
         return record
 
 
