@@ -38,20 +38,28 @@ def writable(folder: Path) -> bool:
 def ensure(target: Path, make: Callable[[Path], None]) -> Path:
     """Return `target`, first having `make` create it, as a file or folder, if it is missing.
 
-    `make` is given a sibling path that does not exist yet, which is renamed once it returns.
+    `make` is given a path that does not exist yet, which is renamed once it returns.
     """
     if target.exists():
         return target
-    partial = target.with_name(f".{target.name}.partial")
-    with locked(target):
+    with locked(target), scratch(target.with_name(f".{target.name}.partial")) as folder:
         if not target.exists():
-            _remove(partial)  # left by a start that was killed
-            try:
-                make(partial)
-                partial.replace(target)
-            finally:
-                _remove(partial)
+            make(folder / target.name)
+            (folder / target.name).replace(target)
     return target
+
+
+@contextmanager
+def scratch(folder: Path) -> Iterator[Path]:
+    """Lend an empty folder, first removing what a start that was killed left in it."""
+    if folder.is_file():  # earlier releases left a file under this name
+        folder.unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(exist_ok=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager
@@ -91,10 +99,3 @@ def _private_temporary_dir() -> Path:
         raise StartupError(f"{folder} is not this user's own folder. {_REMEDY}")
     folder.chmod(0o700)
     return folder
-
-
-def _remove(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink(missing_ok=True)

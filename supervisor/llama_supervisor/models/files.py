@@ -1,5 +1,6 @@
 """Load a GGUF file as a Model: check it, find its shards and tell its kind."""
 
+import mmap
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,7 +8,13 @@ from typing import Any
 
 from llama_supervisor.errors import StartupError
 from llama_supervisor.models.diagnose import COPY_AGAIN, first_bytes, not_gguf, unreadable
-from llama_supervisor.models.header import MAGIC, Header, HeaderError, leading_metadata, read_header
+from llama_supervisor.models.header import (
+    MAGIC,
+    Header,
+    HeaderError,
+    leading_metadata,
+    parse_header,
+)
 from llama_supervisor.models.types import Kind, Model
 
 _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -22,7 +29,12 @@ def checked_header(path: Path) -> Header:
     try:
         if not (start := first_bytes(path)).startswith(MAGIC):
             raise StartupError(not_gguf(str(path), start))
-        header, size = read_header(path), path.stat().st_size
+        with (
+            path.open("rb") as file,
+            # Some mounts of object stores refuse a shared mapping.
+            mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as data,
+        ):
+            header, size = parse_header(data), len(data)
     except HeaderError as error:
         raise StartupError(f"{path} {error}. {COPY_AGAIN}") from None
     except OSError as error:
@@ -60,7 +72,7 @@ def peek_kind(name: str, start: bytes) -> Kind | None:
     """Guess the kind from a file's first bytes, in which embedding models look generative."""
     metadata = leading_metadata(start)
     no_tensors = start[8:16] == bytes(8) and not _SHARD.search(name)  # a first shard may have none
-    if no_tensors or metadata.get("general.type") == "imatrix":
+    if not start.startswith(MAGIC) or no_tensors or metadata.get("general.type") == "imatrix":
         return None
     return _declared_kind(metadata) or Kind.GENERATIVE
 

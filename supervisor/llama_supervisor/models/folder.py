@@ -71,13 +71,18 @@ def survey(folder: Path, depth: int = _DEPTH) -> Survey:
             if named_gguf(path) or path.suffix in ("", *_WEIGHTS):
                 result.faults.append(diagnose.unreadable(path, error))
             continue
-        if not start.startswith(MAGIC):
-            _note_other(result, path, start)
-        elif kind := peek_kind(path.name, start):
+        is_archive = path.name.lower().endswith(_ARCHIVES)
+        if kind := peek_kind(path.name, start):
             identity = {path.resolve(), path.with_name(first_shard(path.name))}
             if not identity & seen:
                 result.ggufs[path] = kind
             seen |= identity
+        elif start.startswith(MAGIC):  # a vocabulary or an importance matrix
+            continue
+        elif named_gguf(path) or (is_archive and diagnose.identify_bytes(str(path), start)):
+            result.faults.append(diagnose.not_gguf(str(path), start))
+        else:
+            result.others.append(path)
     return result
 
 
@@ -91,16 +96,6 @@ def first_of(paths: Sequence[T], setting: str) -> T:
             setting,
         )
     return paths[0]
-
-
-def _note_other(result: Survey, path: Path, start: bytes) -> None:
-    is_archive = path.name.lower().endswith(_ARCHIVES)
-    if named_gguf(path):
-        result.faults.append(diagnose.not_gguf(str(path), start))
-    elif is_archive and (fault := diagnose.identify_bytes(str(path), start)):
-        result.faults.append(fault)
-    else:
-        result.others.append(path)
 
 
 def _walk(root: Path, depth: int, faults: list[str]) -> Iterator[Path]:

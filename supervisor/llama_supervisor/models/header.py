@@ -8,7 +8,6 @@ import mmap
 import struct
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 MAGIC = b"GGUF"
@@ -38,35 +37,34 @@ class Header:
     expected_size: int  # where the last tensor ends
 
 
-def read_header(path: Path) -> Header:
-    """Read a file that begins with MAGIC."""
-    with (
-        path.open("rb") as file,
-        # Some mounts of object stores refuse a shared mapping.
-        mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ) as data,
-    ):
-        return parse_header(data)
-
-
 def parse_header(data: bytes | mmap.mmap) -> Header:
+    """Read a file that begins with MAGIC."""
+    cursor, metadata = _Cursor(data), dict[str, Any]()
     try:
-        return _parse(_Cursor(data, len(MAGIC)))
+        tensor_count = _read_values(cursor, metadata)
+        ends = dict(_tensor_end(cursor) for _ in range(tensor_count))
     except (struct.error, OverflowError):
         raise HeaderError(f"ends inside its header, after {len(data):,} bytes") from None
+    alignment = metadata.get("general.alignment", 32)
+    if not isinstance(alignment, int) or alignment < 1:
+        raise HeaderError("has a damaged header")
+    padding = -cursor.position % alignment if ends else 0
+    size = cursor.position + padding + max(ends.values(), default=0)
+    return Header(metadata, frozenset(ends), size)
 
 
 def leading_metadata(start: bytes) -> dict[str, Any]:
     """Read the values in a file's first bytes, which include its architecture and type."""
-    cursor, metadata = _Cursor(start, len(MAGIC)), dict[str, Any]()
+    metadata: dict[str, Any] = {}
     with suppress(struct.error, OverflowError, HeaderError):
-        _read_values(cursor, _counts(cursor)[1], metadata)
+        _read_values(_Cursor(start), metadata)
     return metadata
 
 
 @dataclass
 class _Cursor:
     data: bytes | mmap.mmap
-    position: int
+    position: int = len(MAGIC)
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         start = self.skip(count * struct.calcsize(code))
@@ -94,30 +92,14 @@ class _Cursor:
         self.skip(position - self.position)
 
 
-def _counts(cursor: _Cursor) -> tuple[int, ...]:
-    """How many tensors and values the header lists."""
+def _read_values(cursor: _Cursor, metadata: dict[str, Any]) -> int:
+    """Fill `metadata` as far as the data goes, and return how many tensors follow."""
     version = cursor.number("I")
     if version not in (2, 3):
         big_endian = version in (2 << 24, 3 << 24)
         form = "big-endian GGUF" if big_endian else f"GGUF version {version}"
         raise HeaderError(f"is {form}, which llama.cpp cannot load here")
-    return cursor.numbers("Q", 2)
-
-
-def _parse(cursor: _Cursor) -> Header:
-    tensor_count, value_count = _counts(cursor)
-    metadata: dict[str, Any] = {}
-    _read_values(cursor, value_count, metadata)
-    ends = dict(_tensor_end(cursor) for _ in range(tensor_count))
-    alignment = metadata.get("general.alignment", 32)
-    if not isinstance(alignment, int) or alignment < 1:
-        raise HeaderError("has a damaged header")
-    padding = -cursor.position % alignment if ends else 0
-    size = cursor.position + padding + max(ends.values(), default=0)
-    return Header(metadata, frozenset(ends), size)
-
-
-def _read_values(cursor: _Cursor, count: int, metadata: dict[str, Any]) -> None:
+    tensor_count, count = cursor.numbers("Q", 2)
     vocabulary = None
     for _ in range(count):
         key, kind = _name(cursor), cursor.number("I")
@@ -137,6 +119,7 @@ def _read_values(cursor: _Cursor, count: int, metadata: dict[str, Any]) -> None:
                 cursor.skip(length * struct.calcsize(_code(kind)))
     if vocabulary is not None:
         metadata.setdefault(f"{metadata.get('general.architecture')}.vocab_size", vocabulary)
+    return int(tensor_count)
 
 
 def _tensor_end(cursor: _Cursor) -> tuple[str, int]:

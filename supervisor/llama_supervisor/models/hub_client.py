@@ -49,10 +49,7 @@ class HubClient:
     def plan_download(self, name: str, commit: str, folder: Path) -> Download:
         """Ask for a file's size and checksum. `folder` is the repository's folder in the cache."""
         url = hub.hf_hub_url(self.source.repo, name, revision=commit, endpoint=self._endpoint)
-
-        def describe() -> hub.HfFileMetadata:
-            with self._explained():
-                return self._api.get_hf_file_metadata(url=url, timeout=10)
+        describe = self._explained()(self._api.get_hf_file_metadata)
 
         def fetch(scratch: Path, count: Callable[[int], None]) -> Path:
             # The library verifies no checksum, so the file waits outside the cache until we have.
@@ -64,7 +61,7 @@ class HubClient:
                 raise damaged(f"{name} from {self.source.repo}")
             return file
 
-        metadata = with_retries(describe)
+        metadata = with_retries(lambda: describe(url=url, timeout=10))
         etag = self._safe(metadata.etag)
         # On a volume without links, the cache keeps a file's content in the snapshot itself.
         place = f"blobs/{etag}" if are_symlinks_supported(folder) else f"snapshots/{commit}/{name}"
@@ -95,9 +92,9 @@ class HubClient:
         except Exception as error:  # httpx, Xet and the Hub's library share no base class
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
-            if refusal := self._refusal(error):
+            status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
+            if refusal := self._refusal(error, status):
                 raise StartupError(refusal) from None
-            status = _status(error)
             # The library's own text can hold a signed address.
             cause = f"HTTP {status}" if status else re.sub(r"\?\S+", "", str(error)).split("\n")[0]
             raise TransientError(
@@ -106,7 +103,7 @@ class HubClient:
                 "SageMaker's network isolation, put the model in the model folder.",
             ) from None
 
-    def _refusal(self, error: BaseException) -> str | None:
+    def _refusal(self, error: BaseException, status: int) -> str | None:
         repo, revision = self.source.repo, self.source.revision
         token = "check that HF_TOKEN may read it" if self._token else "set HF_TOKEN"
         if isinstance(error, errors.GatedRepoError):
@@ -116,7 +113,7 @@ class HubClient:
                 f"{repo} has no revision {revision}. After hf://, a colon marks a branch, tag or "
                 f"commit. For a quantization, write {repo}:QUANT without hf://."
             )
-        if (status := _status(error)) in (401, 403, 404):
+        if status in (401, 403, 404):
             return (
                 f"{repo} is not on disk, and {self._endpoint} does not offer it (HTTP {status}). "
                 f"Check the spelling. If the repository is private, {token}."
@@ -124,22 +121,17 @@ class HubClient:
         return None
 
 
-def _status(error: BaseException) -> int | None:
-    return error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
-
-
 def _matches(file: Path, etag: str) -> bool:
     """Verify a file against its ETag: the SHA-256 of a large file, or a small one's Git hash."""
     algorithm = {64: "sha256", 40: "sha1"}.get(len(etag))
     if algorithm is None:  # a mirror's ETag may be no hash; the library has checked the size
         return True
-
-    def digest(prefix: bytes) -> str:
+    for prefix in (b"", b"blob %d\0" % file.stat().st_size):
         with file.open("rb") as content:
             start = hashlib.new(algorithm, prefix, usedforsecurity=False)
-            return hashlib.file_digest(content, lambda: start).hexdigest()
-
-    return any(digest(prefix) == etag for prefix in (b"", b"blob %d\0" % file.stat().st_size))
+            if hashlib.file_digest(content, start.copy).hexdigest() == etag:
+                return True
+    return False
 
 
 def _silent_bar(count: Callable[[int], None]) -> type[tqdm]:

@@ -15,7 +15,7 @@ from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.files import fits, load_model
 from llama_supervisor.models.folder import Survey, first_of, survey
 from llama_supervisor.models.sources import HubSource, S3Source, Source, parse_hub, parse_source
-from llama_supervisor.models.types import Fetched, Kind, Model, ModelFiles, ModelRequest, Reference
+from llama_supervisor.models.types import Fetched, Kind, Model, ModelFiles, ModelRequest
 
 log = logging.getLogger(__name__)
 
@@ -86,15 +86,13 @@ class _Resolver:
                 )
             return model, self._projector_beside(model)
         _warn_of_faults(found)
-        return self._main(self._hub_source(remote), remote.origin) if remote else (None, None)
-
-    def _hub_source(self, reference: Reference) -> Source:
-        request = self._request
+        if not remote:
+            return None, None
         # Other images take a path or an S3 address in HF_MODEL_ID.
-        source = parse_hub(reference) if request.hf_repo else parse_source(reference, self._folder)
+        source = parse_hub(remote) if request.hf_repo else parse_source(remote, self._folder)
         if isinstance(source, HubSource) and request.hf_file:
-            return replace(source, path=request.hf_file.strip().strip("/"))
-        return source
+            source = replace(source, path=request.hf_file.strip().strip("/"))
+        return self._main(source, remote.origin)
 
     def _main(self, source: Source, origin: str) -> tuple[Model, Model | None]:
         model, path = self._load(source, origin, Kind.GENERATIVE, self._wants_projector)

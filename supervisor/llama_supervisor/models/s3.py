@@ -118,10 +118,8 @@ class _Bucket:
         firsts: dict[str, str] = {}
         for key in likely:
             firsts.setdefault(first_shard(key), key)
-        starts = {key: self._start(key) for key in list(firsts.values())[:_MAX_PEEKS]}
-        return [
-            k for k, start in starts.items() if start[:4] == MAGIC and peek_kind(k, start) is kind
-        ]
+        likely = list(firsts.values())[:_MAX_PEEKS]
+        return [key for key in likely if peek_kind(key, self._start(key)) is kind]
 
     def _projector_beside(self, key: str) -> str | None:
         with suppress(StartupError):  # a role may read one object without the right to list
@@ -155,16 +153,15 @@ class _Bucket:
 
     def _download(self, keys: list[str]) -> Path:
         """Download objects into a folder named after their ETags, so a change gets a new one."""
-        heads = {key: self._head(key) for key in keys}
+        heads = {}
+        for key in keys:
+            with self._explained(key):
+                heads[key] = self._client.head_object(Bucket=self._bucket, Key=key)
         versions = [(self._bucket, key, head["ETag"]) for key, head in heads.items()]
         folder = cache_dir() / "s3" / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
         downloads = [self._plan_download(key, head, folder) for key, head in heads.items()]
         transfer.download_all(self._uri(keys[0]), folder, downloads, "XDG_CACHE_HOME")
         return folder
-
-    def _head(self, key: str) -> "Head":
-        with self._explained(key):
-            return self._client.head_object(Bucket=self._bucket, Key=key)
 
     def _plan_download(self, key: str, head: "Head", folder: Path) -> Download:
         accepted = {None, head["ETag"]}

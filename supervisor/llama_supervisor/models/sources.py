@@ -57,8 +57,9 @@ def parse_source(reference: Reference, model_dir: Path) -> Source:
             return place
     if _HUB_ID.fullmatch(value) and not value.lower().endswith(".gguf"):
         return parse_hub(reference)
-    if closed := _forbidden_parent(places[-1]):
-        raise StartupError(unreadable(closed, PermissionError()))
+    for folder in filter(os.path.isdir, places[-1].parents):
+        if not os.access(folder, os.X_OK):  # a folder that may not be entered hides the path
+            raise StartupError(unreadable(folder, PermissionError()))
     raise StartupError(
         f"{reference.origin} is {value!r}, but there is no {' or '.join(map(str, places))}. "
         f"{_neighbours(places[-1])}Give {_FORMS}."
@@ -91,12 +92,6 @@ def _parse_uri(value: str, origin: str) -> HubSource | S3Source:
     raise StartupError(
         f"{origin} is a {scheme}:// address that the gateway cannot fetch. Give {_FORMS}.{other}"
     )
-
-
-def _forbidden_parent(path: Path) -> Path | None:
-    """Find a parent folder that this user may not enter, which makes the path seem missing."""
-    folders = filter(os.path.isdir, path.parents)
-    return next((folder for folder in folders if not os.access(folder, os.X_OK)), None)
 
 
 def _neighbours(path: Path) -> str:

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from llama_supervisor.cache import locked
+from llama_supervisor.cache import locked, scratch
 from llama_supervisor.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -47,44 +47,37 @@ def download_all(name: str, home: Path, downloads: list[Download], setting: str)
     """Fetch the missing files through `home`. Errors name `setting` as the way to move it."""
     if all(each.done for each in downloads):
         return
-    scratch = home / ".unfinished"
-    with locked(home / "download"):
-        # What a killed start left behind must not count against the free space.
-        shutil.rmtree(scratch, ignore_errors=True)
+    # What a killed start left behind must not count against the free space.
+    with locked(home / "download"), scratch(home / ".unfinished") as folder:
         missing = {each.target: each for each in downloads if not each.done}.values()
         if not missing:
             return
         size = sum(each.size for each in missing)
         require_space(home, size, f"Downloading {name}", setting)
         progress = Progress(f"Downloading {name}", size)
-        try:
-            with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
-                attempts = (
-                    partial(_download, each, scratch / str(number), progress)
-                    for number, each in enumerate(missing)
-                )
-                list(pool.map(with_retries, attempts))
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+        attempts = [
+            partial(_download, each, folder / str(number), progress)
+            for number, each in enumerate(missing)
+        ]
+        with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
+            list(pool.map(with_retries, attempts))
     log.info("Downloaded %s", name)
 
 
 def _download(download: Download, folder: Path, progress: "Progress") -> None:
-    folder.mkdir(parents=True)
     counted: list[int] = []
 
     def count(size: int) -> None:
         counted.append(size)
         progress.advance(size)
 
+    download.target.parent.mkdir(parents=True, exist_ok=True)
     try:
-        file = download.fetch(folder, count)
+        with scratch(folder):
+            download.fetch(folder, count).replace(download.target)
     except TransientError:
         progress.advance(-sum(counted))
-        shutil.rmtree(folder)
         raise
-    download.target.parent.mkdir(parents=True, exist_ok=True)
-    file.replace(download.target)
 
 
 def with_retries(attempt: Callable[[], T]) -> T:

@@ -249,7 +249,8 @@ def test_a_local_start_imports_nothing_heavy(tmp_path):
     resolve(checkpoint := write_checkpoint(tmp_path / "checkpoint"))
     script = """if True:
         import sys
-        from llama_supervisor.models.resolve import ModelRequest, Reference, resolve_models
+        from llama_supervisor.models.resolve import resolve_models
+        from llama_supervisor.models.types import ModelRequest, Reference
         for value in sys.argv[1:]:
             resolve_models(ModelRequest(Reference(value, "MODEL")))
         print({"numpy", "gguf", "huggingface_hub", "boto3", "filelock"} & set(sys.modules))

@@ -91,11 +91,7 @@ def check_config(config: dict[str, Any]) -> dict[str, Any]:
     for key in ("quantization_config", "attention_bias", "mlp_bias", "auto_map"):
         if config.get(key):
             raise Unsupported(f"its config.json sets {key}")
-    return _with_numbers(config | rope)
-
-
-def _with_numbers(given: dict[str, Any]) -> dict[str, Any]:
-    config = _DEFAULTS | {key: value for key, value in given.items() if value is not None}
+    config = _DEFAULTS | {key: value for key, value in (config | rope).items() if value is not None}
 
     def number(key: str, default: float | None = None, *, whole: bool = True) -> float:
         value = config.get(key, default)
@@ -194,12 +190,9 @@ def _write_settings(writer: GGUFWriter, config: dict[str, Any], name: str) -> No
 
 def _declare(writer: GGUFWriter, weight: _Weight) -> int:
     """Add the tensor to the header, and return its size in bytes."""
-    if len(weight.shape) == 1:  # vectors stay float32
-        size = 4 * weight.shape[0]
-        writer.add_tensor_info(weight.target, weight.shape, np.dtype(np.float32), size)
-    else:
-        size = math.prod(quants.quant_shape_to_byte_shape(weight.shape, _Q8_0))
-        writer.add_tensor_info(weight.target, weight.shape, np.dtype(np.float32), size, _Q8_0)
+    stored = GGMLQuantizationType.F32 if len(weight.shape) == 1 else _Q8_0  # vectors stay float32
+    size = math.prod(quants.quant_shape_to_byte_shape(weight.shape, stored))
+    writer.add_tensor_info(weight.target, weight.shape, np.dtype(np.float32), size, stored)
     return size
 
 
