@@ -67,7 +67,7 @@ def data_of(line: bytes) -> bytes | None:
 def records(events: bytes) -> Iterator[dict[str, Any]]:
     """The JSON objects in the data lines. Anything else, such as [DONE], is skipped."""
     for line in events.split(b"\n"):
-        if (data := data_of(line)) and data.startswith(b"{"):
+        if line and (data := data_of(line)) and data[:1] == b"{":
             try:
                 yield orjson.loads(data)
             except orjson.JSONDecodeError:

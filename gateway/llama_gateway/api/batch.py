@@ -93,7 +93,7 @@ async def _run(job: Job, route: Route | None, record: Any, text: bytes | None) -
         if isinstance(holder, dict) and holder.get("stream"):  # A record gets exactly one line.
             holder["stream"], text = False, None
             holder.pop("stream_options", None)
-    reply = await read_whole(answer_document(job, route, record, text))
+    reply = await read_whole(await answer_document(job, route, record, text))
     return reply.status, await offload(len(reply.body), _as_json, reply)
 
 

@@ -16,10 +16,10 @@ from llama_gateway.errors import GatewayError
 from llama_gateway.headers import media_type_of
 from llama_gateway.routes import Api, Encoding, Route
 from llama_gateway.serving.budget import body_cost
-from llama_gateway.serving.types import Events
+from llama_gateway.serving.types import Answer
 
 
-async def dispatch(job: Job, route: Route | None, body: bytes, *, invocation: bool) -> Events:
+async def dispatch(job: Job, route: Route | None, body: bytes, *, invocation: bool) -> Answer:
     """`route` is None on /invocations without `route=`. Only /invocations takes batches."""
     job.size = len(body)
     if route is not None and route.encoding is Encoding.RAW:
@@ -35,8 +35,8 @@ async def dispatch(job: Job, route: Route | None, body: bytes, *, invocation: bo
     looks_like_json = body.startswith(b"{") or (
         await offload(len(body), text.first_byte, body) in (b"{", b"[")
     )
-    if not looks_like_json and (events := _answer_file(job, route, body, media_type)):
-        return events
+    if not looks_like_json and (answer := await _answer_file(job, route, body, media_type)):
+        return answer
     decoded = await offload(len(body), text.to_utf8, body, job.headers.get("Content-Type", ""))
     if decoded is not body:
         job.reserve(len(decoded))
@@ -45,7 +45,9 @@ async def dispatch(job: Job, route: Route | None, body: bytes, *, invocation: bo
     return await _answer_json(job, route, await job.parse(decoded), decoded)
 
 
-def _answer_file(job: Job, route: Route | None, body: bytes, media_type: str) -> Events | None:
+async def _answer_file(
+    job: Job, route: Route | None, body: bytes, media_type: str
+) -> Answer | None:
     if media_type.startswith("multipart/"):
         if route is None:
             message = (
@@ -60,7 +62,7 @@ def _answer_file(job: Job, route: Route | None, body: bytes, media_type: str) ->
         raise images.unreadable(kind)
     if route is None and "image/" in (real_type[:6], media_type[:6]):
         is_base64 = kind is None and body.isascii()
-        return answer_document(job, None, {"image": body.decode() if is_base64 else body})
+        return await answer_document(job, None, {"image": body.decode() if is_base64 else body})
     if route is not None and route.api is Api.TRANSCRIPTION and real_type.startswith("audio/"):
         target = resolve(job, route)
         form, content_type = multipart.build([multipart.file_part("file", body)])
@@ -69,7 +71,7 @@ def _answer_file(job: Job, route: Route | None, body: bytes, media_type: str) ->
     return None
 
 
-async def _answer_invocation(job: Job, route: Route | None, body: bytes, media_type: str) -> Events:
+async def _answer_invocation(job: Job, route: Route | None, body: bytes, media_type: str) -> Answer:
     is_lines = lines.is_declared(media_type)
     if not is_lines or body.startswith(b"["):
         try:
@@ -94,13 +96,13 @@ def _is_array_of_records(value: Any) -> bool:
     return type(value) is list and bool(value) and type(value[0]) is dict and "role" not in value[0]
 
 
-async def _answer_json(job: Job, route: Route | None, value: Any, body: bytes) -> Events:
+async def _answer_json(job: Job, route: Route | None, value: Any, body: bytes) -> Answer:
     # A caller may pass the output of json.dumps to a serializer, which encodes it again.
     if type(value) is str and value[:64].lstrip().startswith("{"):
         body = value.encode()
         value = await job.parse(body)
     if type(value) is dict:
-        return answer_document(job, route, value, body)
+        return await answer_document(job, route, value, body)
     if route is not None and route.encoding is Encoding.JSON and route.api is Api.OTHER:
         return job.open(resolve(job, route), body)
     raise GatewayError(400, "invalid_json", f"The body must be a JSON object such as {EXAMPLE}.")

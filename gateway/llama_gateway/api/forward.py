@@ -11,30 +11,25 @@ from llama_gateway.api.table import APIS
 from llama_gateway.api.workers import offload
 from llama_gateway.routes import Encoding
 from llama_gateway.serving.dialect import Document
-from llama_gateway.serving.types import Events, Reply, read_whole
+from llama_gateway.serving.types import Answer, Events, Reply, read_whole
 
 
-async def forward(job: Job, target: Target, document: Document, body: bytes | None) -> Events:
+async def forward(job: Job, target: Target, document: Document, body: bytes | None) -> Answer:
     """`body` is the document's text, if it has one. It is sent as it came unless it is mended."""
     features, finish = target.features, APIS[target.route.api].finish
     if target.route.encoding is Encoding.FORM:
         form, content_type = await offload(job.size, multipart.from_json, document)
         job.reserve(len(form))
-        events = pass_on(job, target, form, None, content_type)
-    else:
-        changed, media = await offload(job.size, _adapt, target, document, body)
-        if media:
-            changed |= await inline(job, media, features)
-        if changed or body is None:
-            body = await job.serialize(document)
-        if finish and features.llama:
-            reply = await read_whole(job.open(target, body, document))
-            yield engine_errors.check_blame(await finish(job, target, document, reply))
-            return
-        events = pass_on(job, target, body, document, JSON)
-    async with aclosing(events):
-        async for event in events:
-            yield event
+        return pass_on(job, target, form, None, content_type)
+    changed, media = await offload(job.size, _adapt, target, document, body)
+    if media:
+        changed |= await inline(job, media, features)
+    if changed or body is None:
+        body = await job.serialize(document)
+    if finish and features.llama:
+        reply = await read_whole(job.open(target, body, document))
+        return engine_errors.check_blame(await finish(job, target, document, reply))
+    return pass_on(job, target, body, document, JSON)
 
 
 async def pass_on(

@@ -8,7 +8,7 @@ from llama_gateway.api.table import resolve
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Route
 from llama_gateway.serving.dialect import Document
-from llama_gateway.serving.types import Events
+from llama_gateway.serving.types import Answer
 
 _KEYS = ("messages", "image", "images", "prompt", "input", "query", "inputs")
 _PATHS = {
@@ -19,18 +19,18 @@ _PATHS = {
 }
 
 
-def answer_document(
+async def answer_document(
     job: Job, route: Route | None, document: Document, body: bytes | None = None
-) -> Events:
+) -> Answer:
     """Where the caller named no route, the document's keys decide."""
     if route is None:
         key = _deciding_key(document)
         if key == "inputs":
-            return answer_inputs(job, document)
+            return await answer_inputs(job, document)
         if key not in _PATHS:
-            return read_images(job, document)
+            return await read_images(job, document)
         route = job.registry.route(_PATHS[key])
-    return forward(job, resolve(job, route), document, body)
+    return await forward(job, resolve(job, route), document, body)
 
 
 def _deciding_key(document: Document) -> str:

@@ -1,19 +1,28 @@
 """Shape an answer for SageMaker's clients, which are less forgiving than OpenAI's."""
 
 from contextlib import aclosing
-from dataclasses import replace
 
 from llama_gateway import sse
 from llama_gateway.headers import media_type_of
-from llama_gateway.serving.types import Events, Head, Reply
+from llama_gateway.serving.types import Answer, Events, Head, Reply
 
 
-async def for_sagemaker(events: Events) -> Events:
+def for_sagemaker(answer: Answer) -> Answer:
     """Drop comments, send events singly, and end text with a newline.
 
     Some clients parse every line as JSON, some read only the first event of a payload part, and
     some wait for ever for the end of the last line.
     """
+    return _whole(answer) if isinstance(answer, Reply) else _streamed(answer)
+
+
+def _whole(reply: Reply) -> Reply:
+    if _is_text(reply) and reply.body and not reply.body.endswith(b"\n"):
+        reply.body += b"\n"
+    return reply
+
+
+async def _streamed(events: Events) -> Events:
     is_events = needs_newline = False
     last = b""
     async with aclosing(events):
@@ -31,8 +40,7 @@ async def for_sagemaker(events: Events) -> Events:
                     event.headers.popall("Content-Length", None)
                 yield event
             elif isinstance(event, Reply):
-                is_open = _is_text(event) and event.body and not event.body.endswith(b"\n")
-                yield replace(event, body=event.body + b"\n") if is_open else event
+                yield _whole(event)
     if needs_newline and not last.endswith(b"\n"):
         yield b"\n"
 

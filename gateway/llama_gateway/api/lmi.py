@@ -17,7 +17,7 @@ from llama_gateway.api.table import resolve
 from llama_gateway.api.workers import all_in_order, offload
 from llama_gateway.errors import GatewayError, invalid
 from llama_gateway.serving.dialect import Document
-from llama_gateway.serving.types import Events, Head, Reply, read_whole
+from llama_gateway.serving.types import Answer, Events, Head, Reply, read_whole
 
 # Each of their parameters maps to the engine's name and its type.
 _NUMBERS: dict[str, tuple[str, type]] = {
@@ -52,20 +52,16 @@ class Options:
     tgi: bool
 
 
-async def answer_inputs(job: Job, document: Document) -> Events:
+async def answer_inputs(job: Job, document: Document) -> Answer:
     prompts = await offload(job.size, prompts_of, document)
     if embedder := _embedder(job, document):
-        yield await _embed(job, embedder, prompts)
-        return
+        return await _embed(job, embedder, prompts)
     target = resolve(job, job.registry.route("/completion"))
     options = options_of(document, tgi=job.settings.tgi_compat)
     if options.stream:
         if len(prompts) > 1:
             raise invalid("stream", "A stream takes one text in 'inputs', not a list.")
-        async with aclosing(_stream(job, target, Generation(prompts[0], options))) as events:
-            async for event in events:
-                yield event
-        return
+        return _stream(job, target, Generation(prompts[0], options))
     is_list = isinstance(document["inputs"], list)
     parent = job.in_bulk(target.model) if is_list else job
 
@@ -77,7 +73,7 @@ async def answer_inputs(job: Job, document: Document) -> Events:
         return result
 
     results = await all_in_order(generate, prompts, width(target.model))
-    yield own_reply(results if is_list or options.tgi else results[0])
+    return own_reply(results if is_list or options.tgi else results[0])
 
 
 def _embedder(job: Job, document: Document) -> Target | None:
@@ -96,7 +92,7 @@ def _served(job: Job, path: str) -> Target | None:
 
 
 async def _embed(job: Job, target: Target, texts: list[str]) -> Reply:
-    reply = await read_whole(forward(job, target, {"input": texts}, None))
+    reply = await read_whole(await forward(job, target, {"input": texts}, None))
     engine_errors.check_status(reply)
     answer = await offload(len(reply.body), orjson.loads, reply.body)
     return own_reply([item["embedding"] for item in answer["data"]])

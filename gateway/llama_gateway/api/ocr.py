@@ -11,7 +11,7 @@ from llama_gateway.api.table import resolve
 from llama_gateway.api.workers import all_in_order, offload
 from llama_gateway.errors import GatewayError, invalid
 from llama_gateway.serving.dialect import Document
-from llama_gateway.serving.types import Events
+from llama_gateway.serving.types import Reply
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _NOT_OPTIONS = ("image", "images", "stream", "stream_options")
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 
 
-async def read_images(job: Job, document: Document) -> Events:
+async def read_images(job: Job, document: Document) -> Reply:
     images = _images_of(document)
     options = await offload(job.size, _options_of, document)
     target = resolve(job, job.registry.route("/v1/chat/completions"))
@@ -55,7 +55,7 @@ async def read_images(job: Job, document: Document) -> Events:
     results = await all_in_order(read_image, images, at_once)
     if refusals and all("error" in result for result in results):
         raise refusals[0]  # Nothing was read and the fault is ours, so the caller should retry.
-    yield own_reply({"results": [{"index": i, **result} for i, result in enumerate(results)]})
+    return own_reply({"results": [{"index": i, **result} for i, result in enumerate(results)]})
 
 
 def _images_of(document: Document) -> list[Any]:

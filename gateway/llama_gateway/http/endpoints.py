@@ -20,7 +20,7 @@ from llama_gateway.http.read_body import read_body
 from llama_gateway.routes import canonical_path, passthrough
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
-from llama_gateway.serving.types import Events, Reply, json_reply
+from llama_gateway.serving.types import Answer, Reply, json_reply
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry import page
 
@@ -66,7 +66,7 @@ async def _execution_parameters(context: Context) -> Reply:
     return json_reply(orjson.dumps(parameters))
 
 
-async def _invocations(context: Context) -> Events:
+async def _invocations(context: Context) -> Answer:
     named = context.attributes().route
     route = context.registry.route(canonical_path(named)) if named else None
     job, body = await context.read()
@@ -77,7 +77,7 @@ async def _post_only(context: Context) -> Reply:
     raise GatewayError(405, "method_not_allowed", "Send a POST to /invocations.")
 
 
-async def _inference(context: Context) -> Events:
+async def _inference(context: Context) -> Answer:
     route = context.registry.route(context.path)
     job, body = await context.read()
     return await dispatch(job, route, body, invocation=False)
@@ -93,7 +93,7 @@ async def _retrieve_model(context: Context) -> Reply:
     return await models.retrieve_model(job, context.path.removeprefix("/v1/models/"))
 
 
-async def _pass_through(context: Context) -> Events:
+async def _pass_through(context: Context) -> Answer:
     job, body = await context.read()
     if (model := context.registry.owner(context.path)) is None:
         message = f"Nothing loaded serves {context.path[:200]!r}. /v1/models lists what is."
@@ -114,9 +114,10 @@ class Key(Enum):
 @dataclass(frozen=True)
 class Endpoint:
     method: str  # ANY leaves out OPTIONS, since the engine answers CORS preflights.
-    paths: tuple[str, ...]  # A path that ends in * is a prefix.
-    handler: Callable[[Context], Awaitable[Reply | Events]]
+    paths: tuple[str, ...]
+    handler: Callable[[Context], Awaitable[Answer]]
     key: Key
+    below: str = ""  # It also matches every path that begins with this.
     routine: bool = False  # It is not logged while all is well.
     always_open: bool = False  # It also answers while models load and while the gateway stops.
 
@@ -133,28 +134,21 @@ ENDPOINTS = (
     Endpoint(ANY, ("/execution-parameters",), _execution_parameters, Key.NONE),
     Endpoint(ANY, ("/invocations",), _post_only, Key.ENGINE),
     Endpoint("GET", ("/v1/models", "/models"), _list_models, Key.ENGINE),
-    Endpoint("GET", ("/v1/models/*",), _retrieve_model, Key.ENGINE),
-    Endpoint(ALL, ("/", "/slots", "/*"), _pass_through, Key.ENGINE),
+    Endpoint("GET", (), _retrieve_model, Key.ENGINE, below="/v1/models/"),
+    Endpoint(ALL, ("/", "/slots"), _pass_through, Key.ENGINE, below="/"),
 )
-_NAMED = {path for each in ENDPOINTS for path in each.paths if not path.endswith("*")}
+_NAMED = {path for each in ENDPOINTS for path in each.paths}
 
 
 def find(method: str, path: str, registry: Registry) -> Endpoint:
-    methods = (method, ALL) if method == "OPTIONS" else (method, ALL, ANY)
-    return next(
-        each for each in ENDPOINTS if each.method in methods and _matches(each, path, registry)
-    )
+    for each in ENDPOINTS:
+        allowed = each.method in (method, ALL) or (each.method == ANY and method != "OPTIONS")
+        paths = registry.routes if each.paths is ROUTES else each.paths
+        if allowed and (path in paths or (each.below and path.startswith(each.below))):
+            return each
+    raise AssertionError("The last row matches every request.")
 
 
 def label(path: str, registry: Registry) -> str:
     """The path for logs and metrics. Callers must not be able to create label values."""
     return path if path in _NAMED or path in registry.routes else "other"
-
-
-def _matches(endpoint: Endpoint, path: str, registry: Registry) -> bool:
-    if endpoint.paths is ROUTES:
-        return path in registry.routes
-    return any(
-        path.startswith(each[:-1]) if each.endswith("*") else path == each
-        for each in endpoint.paths
-    )

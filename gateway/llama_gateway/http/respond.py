@@ -8,7 +8,7 @@ from aiohttp import web
 
 from llama_gateway.api import engine_errors
 from llama_gateway.errors import GatewayError
-from llama_gateway.serving.types import Events, Head, KeepAlive, Reply, json_reply
+from llama_gateway.serving.types import Answer, Head, KeepAlive, Reply, json_reply
 
 _PIECE = 64 * 1024
 
@@ -38,7 +38,7 @@ class Responder:
     def allow_origin(self, origin: str) -> None:
         self._origin = origin
 
-    async def send(self, answer: Reply | Events) -> None:
+    async def send(self, answer: Answer) -> None:
         if isinstance(answer, Reply):
             await self._send_whole(answer)
             return

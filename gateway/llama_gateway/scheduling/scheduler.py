@@ -33,6 +33,8 @@ def fit(demand: Demand, capacity: Capacity, *, counted: bool) -> Demand:
     room = context * demand.slots // demand.choices
     if demand.choices > capacity.slots or demand.prompt > room * (1 if counted else 2):
         return Demand(limit=1, placeable=demand.placeable)  # The engine will refuse it at once.
+    if demand.prompt <= room and (demand.limit or 0) <= context:
+        return demand
     limit = demand.limit and min(demand.limit, context)
     return replace(demand, prompt=min(demand.prompt, room), limit=limit)
 

@@ -2,17 +2,16 @@
 
 import asyncio
 from collections.abc import Callable
-from contextlib import aclosing
 from enum import Enum, auto
 
 from llama_gateway.errors import shutting_down
 from llama_gateway.loading.plan import ModelPlan
-from llama_gateway.serving.answer import Answer
 from llama_gateway.serving.budget import Budget
 from llama_gateway.serving.crashes import CrashHistory
 from llama_gateway.serving.queue import Queue
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
+from llama_gateway.serving.retry import RetryLoop
 from llama_gateway.serving.types import Call, Events, Features
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.metrics import Metrics
@@ -90,18 +89,18 @@ class Model:
         self.queue.close(shutting_down())
         await asyncio.gather(*map(self._remove_replica, list(self._replicas)))
 
-    async def open(self, call: Call, request: Request) -> Events:
+    def open(self, call: Call, request: Request) -> Events:
         """Answer a call. A backend's error is a Reply, and the gateway's own a GatewayError."""
         request.routed(self.name, call.route.path)
+        return RetryLoop(self, call, request, self._metrics).events()
+
+    def enter(self) -> None:
         self._calls += 1
-        try:
-            async with aclosing(Answer(self, call, request, self._metrics).events()) as events:
-                async for event in events:
-                    yield event
-        finally:
-            self._calls -= 1
-            if not self._calls:
-                self._unused.set()
+
+    def leave(self) -> None:
+        self._calls -= 1
+        if not self._calls:
+            self._unused.set()
 
     def check_room(self) -> None:
         """Raise the 429 of a full queue. Ask before starting a batch, whose items never get it."""

@@ -87,16 +87,18 @@ class KeepAlive:
     comment: bytes
 
 
-Event = Reply | Head | KeepAlive | bytes
-Events = AsyncGenerator[Event, None]
+Events = AsyncGenerator[Reply | Head | KeepAlive | bytes, None]
+Answer = Reply | Events
 
 
 def json_reply(body: bytes, status: int = 200) -> Reply:
     return Reply(status, CIMultiDict({"Content-Type": "application/json; charset=utf-8"}), body)
 
 
-async def read_whole(events: Events) -> Reply:
+async def read_whole(events: Answer) -> Reply:
     """Collect an answer. Its slot is free by the time that this returns."""
+    if isinstance(events, Reply):
+        return events
     reply, parts = None, []
     async with aclosing(events):
         async for event in events:

@@ -83,8 +83,12 @@ class Recorder:
         request = Request(RequestRecord("id", "POST"), Lease(self.budget))
         job = Job(self, Settings(**settings), request, CIMultiDict({"Content-Type": content_type}))
         events = await dispatch(job, ROUTES.get(route), body, invocation=not direct)
-        async with aclosing(events if direct else for_sagemaker(events)) as answer:
+        answer = events if direct else for_sagemaker(events)
+        if isinstance(answer, Reply):
             yield answer
+        else:
+            async with aclosing(answer):
+                yield answer
 
     async def post(self, *args, **options):
         async with self.start(*args, **options) as answer:

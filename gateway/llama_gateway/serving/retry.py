@@ -30,15 +30,19 @@ _LEAST_ROOM = 256  # After an overflow, twice this many tokens are reserved at l
 
 
 class Source(Protocol):
-    """What an answer needs of its model. The replica can change between two attempts."""
+    """What the loop needs of its model. The replica can change between two attempts."""
 
     name: str
     queue: Queue
     crashes: CrashHistory
     replica: Replica
 
+    def enter(self) -> None: ...
 
-class Answer:
+    def leave(self) -> None: ...
+
+
+class RetryLoop:
     def __init__(self, model: Source, call: Call, request: Request, metrics: Metrics) -> None:
         self._model = model
         self._call = call
@@ -58,12 +62,19 @@ class Answer:
         self._submitted = 0.0
 
     async def events(self) -> Events:
+        held = 0
+        self._model.enter()
         try:
             while True:
                 try:
                     attempt, head = await self._before_deadline(self._start())
                     if isinstance(head, Reply):
-                        break
+                        # A slow reader of a whole answer holds memory, but no slot. The slot is
+                        # released just after the write, so that the caller does not wait for it.
+                        asyncio.get_running_loop().call_soon(self._release, Outcome.FAILED)
+                        self._request.memory.count(held := len(head.body))
+                        yield head
+                        return
                     part = await self._before_deadline(attempt.read())
                     while part and attempt.is_event_stream and not sse.has_data(part):
                         yield KeepAlive(head, part)
@@ -81,13 +92,9 @@ class Answer:
             self._release(Outcome.ABANDONED if left_empty_handed else Outcome.CANCELLED)
             raise
         finally:
-            self._release(Outcome.CANCELLED)
-        # A slow reader of a whole answer holds memory, but no slot.
-        self._request.memory.count(len(head.body))
-        try:
-            yield head
-        finally:
-            self._request.memory.count(-len(head.body))
+            self._release(Outcome.FAILED if held else Outcome.CANCELLED)
+            self._request.memory.count(-held)
+            self._model.leave()
 
     async def _start(self) -> tuple[Attempt, Reply | Head]:
         if not self._failures:
@@ -101,10 +108,7 @@ class Answer:
         await self._admit(reports_progress=call.streams or assembly is not None)
         replica = self._model.replica
         self._attempt = attempt = Attempt(replica, call, assembly, self._deadline, self._on_tokens)
-        head = await attempt.start(self._grant.id_slot if self._grant else None)
-        if isinstance(head, Reply):
-            self._release(Outcome.FAILED)
-        return attempt, head
+        return attempt, await attempt.start(self._grant.id_slot if self._grant else None)
 
     async def _measure(self) -> None:
         """Fit the demand to the engine. In a shared cache, an estimated prompt could overflow."""
@@ -117,7 +121,7 @@ class Answer:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_COUNT_SECONDS), replica.side_calls:
                     demand, counted = await replica.engine.count_prompt(call)
-        if (demand := fit(demand, capacity, counted=counted)) != call.demand:
+        if (demand := fit(demand, capacity, counted=counted)) is not call.demand:
             self._call = replace(call, demand=demand)
 
     async def _admit(self, *, reports_progress: bool) -> None:
