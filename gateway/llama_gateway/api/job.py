@@ -50,7 +50,12 @@ class Job:
     method: str = "POST"
     size: int = 0  # The bytes that it holds so far, which decide what is worth a thread.
     # The items of one batch share these, so that together they take at most a model's slots.
-    turns: dict[Model, asyncio.Semaphore] | None = None
+    slots: dict[Model, asyncio.Semaphore] | None = None
+
+    def target(self, model: Model, route: Route, dialect: Dialect) -> Target:
+        """The model is not unloaded until this request has ended."""
+        model.hold(self.request)
+        return Target(model, route, dialect)
 
     def reserve(self, size: int) -> None:
         """Count bytes that were inflated, fetched or converted. Raises if there is no room."""
@@ -59,11 +64,11 @@ class Job:
 
     def in_bulk(self, model: Model | None) -> "Job":
         """The job from which a batch's items are made."""
-        if self.turns is not None:
+        if self.slots is not None:
             return self
         if model:
             model.check_room()
-        return replace(self, turns={})
+        return replace(self, slots={})
 
     @contextmanager
     def item(self, size: int = 0) -> Iterator["Job"]:
@@ -96,14 +101,21 @@ class Job:
         if route.queued and features.llama:
             demand = demand_of(target.dialect, document, features.context)
         call = Call(
-            *(route, target.dialect, body, self.headers, document, demand, self.method, self.query),
-            bulk=self.turns is not None,
+            route,
+            target.dialect,
+            body,
+            self.headers,
+            document,
+            demand,
+            self.method,
+            self.query,
+            bulk=self.slots is not None,
             authorized=self.request.authorized,
         )
-        if self.turns is None:
+        if self.slots is None:
             return model.open(call, self.request)
-        turn = self.turns.setdefault(model, asyncio.Semaphore(max(1, features.slots)))
-        return _in_turn(turn, model.open(call, self.request))
+        slots = self.slots.setdefault(model, asyncio.Semaphore(max(1, features.slots)))
+        return _within(slots, model.open(call, self.request))
 
     async def ask(self, target: Target, document: Document) -> Any:
         """Send a request of our own making, and parse its answer."""
@@ -124,7 +136,7 @@ def width(model: Model | None) -> int:
     return (model.features.slots if model else 1) + 1
 
 
-async def _in_turn(turn: asyncio.Semaphore, events: Events) -> Events:
-    async with turn, aclosing(events):
+async def _within(slots: asyncio.Semaphore, events: Events) -> Events:
+    async with slots, aclosing(events):
         async for event in events:
             yield event

@@ -4,7 +4,7 @@ from typing import Any
 
 import orjson
 
-from llama_gateway.api.job import Job, Target
+from llama_gateway.api.job import Job
 from llama_gateway.api.spec import PLAIN
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import passthrough
@@ -16,9 +16,9 @@ async def list_models(job: Job) -> Reply:
     default = job.registry.default
     reply = json_reply(b'{"object":"list","data":[]}')
     if default:
-        target = Target(default, passthrough("/v1/models", "GET"), PLAIN)
+        target = job.target(default, passthrough("/v1/models", "GET"), PLAIN)
         reply = await read_whole(job.open(target, b"", content_type=None))
-    others = [model for model in job.registry.models.values() if model is not default]
+    others = [model for model in job.registry.serving if model is not default]
     if reply.status == 200 and others:
         listing = orjson.loads(reply.body)
         for model in others:

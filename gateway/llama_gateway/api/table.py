@@ -25,12 +25,12 @@ APIS: dict[Api, ApiSpec] = {
 
 def resolve(job: Job, route: Route) -> Target:
     """Choose the model for a route. A 501 says what to configure if none can serve it."""
-    spec, model = APIS[route.api], job.registry.resolve(route)
+    spec, model = APIS[route.api], job.registry.model_for(route)
     if model is None:
         raise not_served(route.path, f"Load a model, or {ADD_BACKEND}")
     if route.queued and model.features.llama and (remedy := spec.missing(model.features)):
         raise not_served(route.path, remedy)
-    return Target(model, route, spec)
+    return job.target(model, route, spec)
 
 
 def not_served(path: str, remedy: str) -> GatewayError:

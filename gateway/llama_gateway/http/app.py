@@ -14,6 +14,7 @@ from llama_gateway.http.keys import is_authorized, missing_key
 from llama_gateway.http.respond import ReaderStalledError, Responder
 from llama_gateway.routes import SAFE_METHODS, canonical_path
 from llama_gateway.serving.budget import Lease
+from llama_gateway.serving.in_flight import InFlight
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
 from llama_gateway.settings import Settings
@@ -28,8 +29,7 @@ class App:
         self._settings = settings
         self._started = False
         self._draining = False
-        self._active: set[asyncio.Timeout] = set()
-        self._none_active = asyncio.Event()
+        self._active: InFlight[asyncio.Timeout] = InFlight()
 
     def start(self) -> None:
         """Begin to serve, now that the declared models are loaded."""
@@ -38,9 +38,7 @@ class App:
     async def drain(self) -> None:
         """Refuse new work, and wait for the accepted requests."""
         self._draining = True
-        while self._active:
-            self._none_active.clear()
-            await self._none_active.wait()
+        await self._active.drained()
 
     def interrupt(self) -> None:
         """End each unfinished request with a 503 or an error event."""
@@ -56,7 +54,7 @@ class App:
         origin, default = http.headers.get("Origin"), self._registry.default
         if origin and default and default.features.allows_any_origin:  # Follow the engine's policy.
             responder.allow_origin(origin)
-        endpoint, outcome = None, "cancelled"
+        outcome = "cancelled"
         scope = asyncio.timeout(None)  # `interrupt` ends the request through this.
         try:
             try:
@@ -83,11 +81,9 @@ class App:
         except ConnectionError:
             responder.abort()
         finally:
-            self._active.discard(scope)
-            if not self._active:
-                self._none_active.set()
+            self._active.done(scope)
             self._registry.metrics.record(request.finish(responder.status or CLIENT_LEFT, outcome))
-            if not (endpoint and endpoint.routine and outcome in ("ok", "loading")):
+            if not (record.route in endpoints.ROUTINE and outcome in ("ok", "loading")):
                 log_request(record)
         return responder.response or web.Response()
 

@@ -11,7 +11,7 @@ from multidict import CIMultiDict
 from llama_gateway.api import batch, models
 from llama_gateway.api.dispatch import dispatch
 from llama_gateway.api.invocations import for_sagemaker
-from llama_gateway.api.job import Job, Target
+from llama_gateway.api.job import Job
 from llama_gateway.api.spec import PLAIN
 from llama_gateway.errors import GatewayError, unavailable
 from llama_gateway.headers import end_to_end
@@ -99,7 +99,9 @@ async def _pass_through(context: Context) -> Answer:
         message = f"Nothing loaded serves {context.path[:200]!r}. /v1/models lists what is."
         raise GatewayError(404, "not_found", message)
     context.request.memory.check(0)  # Answers that wait for slow readers may fill the budget.
-    return job.open(Target(model, passthrough(context.path, job.method), PLAIN), body, None, None)
+    return job.open(
+        job.target(model, passthrough(context.path, job.method), PLAIN), body, None, None
+    )
 
 
 class Key(Enum):
@@ -123,12 +125,12 @@ class Endpoint:
 
 
 ANY, ALL = "any but OPTIONS", "all"
-ROUTES = ("a route of the registry",)
+INFERENCE = ("a route of the registry",)
 
 # The first row that matches is used.
 ENDPOINTS = (
     Endpoint("POST", ("/invocations",), _invocations, Key.REQUIRED),
-    Endpoint("POST", ROUTES, _inference, Key.REQUIRED),
+    Endpoint("POST", INFERENCE, _inference, Key.REQUIRED),
     Endpoint(ANY, ("/ping", "/health", "/v1/health"), _health, Key.NONE, routine=True),
     Endpoint(ANY, ("/metrics",), _metrics, Key.REQUIRED, routine=True, always_open=True),
     Endpoint(ANY, ("/execution-parameters",), _execution_parameters, Key.NONE),
@@ -138,12 +140,13 @@ ENDPOINTS = (
     Endpoint(ALL, ("/", "/slots"), _pass_through, Key.ENGINE, below="/"),
 )
 _NAMED = {path for each in ENDPOINTS for path in each.paths}
+ROUTINE = {path for each in ENDPOINTS for path in each.paths if each.routine}
 
 
 def find(method: str, path: str, registry: Registry) -> Endpoint:
     for each in ENDPOINTS:
         allowed = each.method in (method, ALL) or (each.method == ANY and method != "OPTIONS")
-        paths = registry.routes if each.paths is ROUTES else each.paths
+        paths = registry.routes if each.paths is INFERENCE else each.paths
         if allowed and (path in paths or (each.below and path.startswith(each.below))):
             return each
     raise AssertionError("The last row matches every request.")

@@ -9,6 +9,7 @@ from llama_gateway import sse
 from llama_gateway.errors import BackendError, GatewayError
 from llama_gateway.headers import end_to_end, media_type_of
 from llama_gateway.limits import BODY_BYTES
+from llama_gateway.scheduling.types import Outcome
 from llama_gateway.serving.crashes import Failure
 from llama_gateway.serving.dialect import Assembly, Document
 from llama_gateway.serving.replica import Replica
@@ -62,6 +63,12 @@ class Attempt:
         source = self._assembly or self._reader
         choices = source.usages() if source else None
         return total(choices, self._call.demand.choices) if choices else self._usage
+
+    @property
+    def outcome(self) -> Outcome:
+        if self.complete:
+            return Outcome.FINISHED
+        return Outcome.FAILED if self._transfer.ended else Outcome.CANCELLED
 
     @property
     def is_event_stream(self) -> bool:

@@ -40,6 +40,11 @@ def may_retry(route: Route, failure: Failure, times: int) -> bool:
     return is_safe and times <= _RETRIES.get(failure, 1)
 
 
+def retry_pause(failure: Failure, times: int) -> float:
+    """A backend that refused the connection may have a full backlog, or may just have died."""
+    return 0.1 * times**2 if failure is Failure.UNSENT else 0
+
+
 class CrashHistory:
     """One model's recent crashes, and the request bodies that were running in each."""
 

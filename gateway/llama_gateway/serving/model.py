@@ -1,4 +1,4 @@
-"""One model that callers can ask: its queue and crash history outlive any one process."""
+"""One model, which logs and settings call a backend. It outlives any one of its processes."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,6 +8,7 @@ from llama_gateway.errors import shutting_down
 from llama_gateway.loading.plan import ModelPlan
 from llama_gateway.serving.budget import Budget
 from llama_gateway.serving.crashes import CrashHistory
+from llama_gateway.serving.in_flight import InFlight
 from llama_gateway.serving.queue import Queue
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
@@ -45,9 +46,8 @@ class Model:
         self._metrics = metrics
         self._on_failure = on_failure
         self._replicas: set[Replica] = set()  # There are two while one replaces the other.
-        self._calls = 0
-        self._unused = asyncio.Event()
-        self.replica = self._add_replica(plan)
+        self._requests: InFlight[Request] = InFlight()
+        self.replica = self.add_replica(plan)
 
     @property
     def plan(self) -> ModelPlan:
@@ -61,46 +61,29 @@ class Model:
     def is_restarting(self) -> bool:
         return self.state is ModelState.READY and self.replica.state is not State.READY
 
-    async def start(self) -> None:
-        await self.replica.start()
-        self.state = ModelState.READY
-        self._on_change(self.replica)
+    def switch_to(self, replica: Replica) -> Replica:
+        """Send new work to a replica that is ready, and return the one that had it before."""
+        before, self.replica, self.state = self.replica, replica, ModelState.READY
+        self._on_change(replica)
+        return before
 
-    async def replace(self, plan: ModelPlan) -> None:
-        """Move to a new replica without losing a request. If it fails, the old one stays."""
-        retired = new = self._add_replica(plan)
-        try:
-            await new.start()
-            retired, self.replica = self.replica, new
-            self._on_change(new)
-            await retired.drain()
-        finally:
-            await self._remove_replica(retired)
+    def hold(self, request: Request) -> None:
+        self._requests.add(request)
+        request.on_end(self._requests.done)
 
     async def drain(self) -> None:
-        """Wait for the calls that are queued or running."""
         self.state = ModelState.DRAINING
-        while self._calls:
-            self._unused.clear()
-            await self._unused.wait()
+        await self._requests.drained()
 
     async def stop(self) -> None:
         self.state = ModelState.GONE
         self.queue.close(shutting_down())
-        await asyncio.gather(*map(self._remove_replica, list(self._replicas)))
+        await asyncio.gather(*map(self.remove_replica, list(self._replicas)))
 
     def open(self, call: Call, request: Request) -> Events:
         """Answer a call. A backend's error is a Reply, and the gateway's own a GatewayError."""
         request.routed(self.name, call.route.path)
         return RetryLoop(self, call, request, self._metrics).events()
-
-    def enter(self) -> None:
-        self._calls += 1
-
-    def leave(self) -> None:
-        self._calls -= 1
-        if not self._calls:
-            self._unused.set()
 
     def check_room(self) -> None:
         """Raise the 429 of a full queue. Ask before starting a batch, whose items never get it."""
@@ -128,13 +111,13 @@ class Model:
             series=engine.series if engine else [],
         )
 
-    def _add_replica(self, plan: ModelPlan) -> Replica:
+    def add_replica(self, plan: ModelPlan) -> Replica:
         replica = Replica(plan, self._settings, self.crashes, self._on_change)
         self._replicas.add(replica)
         self._budget.promise(replica, plan.memory)
         return replica
 
-    async def _remove_replica(self, replica: Replica) -> None:
+    async def remove_replica(self, replica: Replica) -> None:
         await replica.stop()
         self._replicas.discard(replica)
         self._budget.release(replica)

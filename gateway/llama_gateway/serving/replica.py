@@ -10,6 +10,7 @@ from llama_gateway.serving.clients.engine import EngineClient
 from llama_gateway.serving.clients.types import Client
 from llama_gateway.serving.crashes import CrashHistory
 from llama_gateway.serving.engine import Engine
+from llama_gateway.serving.in_flight import InFlight
 from llama_gateway.serving.transfer import Transfer
 from llama_gateway.serving.types import Call, Features
 from llama_gateway.serving.upstream import Upstream
@@ -18,7 +19,7 @@ from llama_gateway.settings import Settings
 from llama_supervisor.process.supervisor import State, Supervisor
 
 _OWN_CONNECTIONS = 2  # These are kept for probes and for reading the engine's metrics.
-_SIDE_CALLS = 64
+_SPARE_CONNECTIONS = 64
 _POLL_SECONDS = 10
 
 
@@ -39,11 +40,11 @@ class Replica:
             self.engine = Engine(plan.engine, self.upstream, lambda: self.is_busy)
         if plan.launch:
             self.supervisor = Supervisor(plan.name, plan.launch, self, settings.stall_timeout)
-        self.side_calls = asyncio.Semaphore(_SIDE_CALLS)  # This bounds calls that take no slot.
+        # These are for calls that take no slot, such as /tokenize.
+        self.spare_connections = asyncio.Semaphore(_SPARE_CONNECTIONS)
         self._crashes = crashes
         self._on_change = on_change
-        self._transfers: set[Transfer] = set()
-        self._idle = asyncio.Event()
+        self._transfers: InFlight[Transfer] = InFlight()
         self._watching: asyncio.Task[None] | None = None
 
     @property
@@ -72,12 +73,10 @@ class Replica:
         if self.engine:
             # Every connection holds one of the engine's threads, and one too many is never served.
             spare = self.engine.plan.connections - self.capacity.slots - _OWN_CONNECTIONS
-            self.side_calls = asyncio.Semaphore(max(1, spare))
+            self.spare_connections = asyncio.Semaphore(max(1, spare))
 
     async def drain(self) -> None:
-        while self._transfers:
-            self._idle.clear()
-            await self._idle.wait()
+        await self._transfers.drained()
 
     async def stop(self) -> None:
         """Stop it on purpose, which is no crash."""
@@ -96,11 +95,9 @@ class Replica:
 
     def end(self, transfer: Transfer) -> None:
         transfer.close()
-        self._transfers.discard(transfer)
+        self._transfers.done(transfer)
         if self.engine and transfer.call.route.queued:
             self.engine.worked()
-        if not self._transfers:
-            self._idle.set()
 
     # The supervisor calls the next three methods.
 
@@ -120,8 +117,8 @@ class Replica:
 
     def on_crash(self, code: int, uptime: float) -> float:
         bodies = [each.call.body for each in self._transfers if each.sent and each.call.body]
-        self._transfers.clear()
-        self._idle.set()
+        for each in list(self._transfers):
+            self._transfers.done(each)
         return self._crashes.record(bodies, code, uptime, time.monotonic())
 
     async def _watch(self, supervisor: Supervisor) -> None:

@@ -1,7 +1,7 @@
 """One unit of work: a caller's request, or one record or image of it."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from llama_gateway.serving.budget import Lease
@@ -12,7 +12,7 @@ from llama_gateway.telemetry.request_log import NO_BACKEND, RequestRecord
 class Request:
     """The only writer of its record, which becomes its log line and its part of the metrics."""
 
-    __slots__ = ("_parent", "authorized", "began", "deadline", "memory", "record")
+    __slots__ = ("_on_end", "_parent", "authorized", "began", "deadline", "memory", "record")
 
     def __init__(self, record: RequestRecord, memory: Lease, parent: "Request | None" = None):
         self.record = record
@@ -21,6 +21,10 @@ class Request:
         self.deadline: float | None = parent.deadline if parent else None
         self.authorized: bool = parent.authorized if parent else False
         self._parent = parent
+        self._on_end: list[Callable[[Request], None]] = []
+
+    def on_end(self, callback: Callable[["Request"], None]) -> None:
+        self._on_end.append(callback)
 
     def arrive(self, route: str, *, authorized: bool) -> None:
         """`route` becomes a metric label, so it must not be a caller's text."""
@@ -53,7 +57,7 @@ class Request:
             record.first_token_seconds = first_token - self.began
 
     def finish(self, status: int, outcome: str) -> RequestRecord:
-        self.memory.release()
+        self._end()
         record = self.record
         record.status, record.outcome = status, outcome
         record.seconds = time.monotonic() - self.began
@@ -67,8 +71,13 @@ class Request:
         try:
             yield item
         finally:
-            item.memory.release()
+            item._end()
             self._add(item.record)
+
+    def _end(self) -> None:
+        self.memory.release()
+        for callback in self._on_end:
+            callback(self)
 
     def _add(self, item: RequestRecord) -> None:
         first = item.first_token_seconds

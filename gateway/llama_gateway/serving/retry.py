@@ -14,7 +14,7 @@ from llama_gateway.scheduling.grant import Grant
 from llama_gateway.scheduling.scheduler import fit
 from llama_gateway.scheduling.types import Outcome, Ticket
 from llama_gateway.serving.attempt import Attempt
-from llama_gateway.serving.crashes import CrashHistory, Failure, may_retry
+from llama_gateway.serving.crashes import CrashHistory, Failure, may_retry, retry_pause
 from llama_gateway.serving.queue import Queue
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
@@ -37,10 +37,6 @@ class Source(Protocol):
     crashes: CrashHistory
     replica: Replica
 
-    def enter(self) -> None: ...
-
-    def leave(self) -> None: ...
-
 
 class RetryLoop:
     def __init__(self, model: Source, call: Call, request: Request, metrics: Metrics) -> None:
@@ -55,15 +51,14 @@ class RetryLoop:
         self._least_answer = 0
         self._pause = 0.0
         self._delivered = False  # The caller has part of the answer.
-        # The current attempt holds a grant or, if it needs no slot, a place among the side calls.
+        # The current attempt holds a grant or, if it needs no slot, one of the spare connections.
         self._attempt: Attempt | None = None
         self._grant: Grant | None = None
-        self._side_calls: asyncio.Semaphore | None = None
+        self._spare_connections: asyncio.Semaphore | None = None
         self._submitted = 0.0
 
     async def events(self) -> Events:
         held = 0
-        self._model.enter()
         try:
             while True:
                 try:
@@ -71,7 +66,7 @@ class RetryLoop:
                     if isinstance(head, Reply):
                         # A slow reader of a whole answer holds memory, but no slot. The slot is
                         # released just after the write, so that the caller does not wait for it.
-                        asyncio.get_running_loop().call_soon(self._release, Outcome.FAILED)
+                        asyncio.get_running_loop().call_soon(self._release)
                         self._request.memory.count(held := len(head.body))
                         yield head
                         return
@@ -89,12 +84,11 @@ class RetryLoop:
                     self._prepare_retry(error)
         except asyncio.CancelledError:
             left_empty_handed = not (self._delivered or self._call.bulk)
-            self._release(Outcome.ABANDONED if left_empty_handed else Outcome.CANCELLED)
+            self._release(abandoned=left_empty_handed)
             raise
         finally:
-            self._release(Outcome.FAILED if held else Outcome.CANCELLED)
+            self._release()
             self._request.memory.count(-held)
-            self._model.leave()
 
     async def _start(self) -> tuple[Attempt, Reply | Head]:
         if not self._failures:
@@ -119,7 +113,7 @@ class RetryLoop:
         demand, counted = call.demand, False
         if capacity.shared_tokens:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_COUNT_SECONDS), replica.side_calls:
+                async with asyncio.timeout(_COUNT_SECONDS), replica.spare_connections:
                     demand, counted = await replica.engine.count_prompt(call)
         if (demand := fit(demand, capacity, counted=counted)) is not call.demand:
             self._call = replace(call, demand=demand)
@@ -130,9 +124,9 @@ class RetryLoop:
         isolation = model.crashes.isolation(call.body, now, is_replay=is_replay)
         if not call.route.queued:
             await model.queue.until_open()
-            side_calls = model.replica.side_calls
-            await side_calls.acquire()
-            self._side_calls = side_calls
+            spare_connections = model.replica.spare_connections
+            await spare_connections.acquire()
+            self._spare_connections = spare_connections
             return
         ticket = Ticket(
             call.demand,
@@ -150,18 +144,20 @@ class RetryLoop:
         await model.queue.until_started(self._grant)
         self._metrics.of(self._metrics.queue_wait, model.name).observe(time.monotonic() - now)
 
-    def _release(self, outcome: Outcome, *, replayed: bool = False) -> Usage:
-        """End the attempt, if there is one. `outcome` applies unless its answer was complete."""
-        attempt, grant, side_calls = self._attempt, self._grant, self._side_calls
-        self._attempt = self._grant = self._side_calls = None
+    def _release(self, *, abandoned: bool = False, replayed: bool = False) -> Usage:
+        """End the attempt, if there is one, and give back its slot."""
+        attempt, grant, spare_connections = self._attempt, self._grant, self._spare_connections
+        self._attempt = self._grant = self._spare_connections = None
         usage = attempt.usage if attempt else Usage()
         if attempt:
             attempt.close()
-        if side_calls:
-            side_calls.release()
+        if spare_connections:
+            spare_connections.release()
         if grant:
-            if attempt and attempt.complete:
-                outcome = Outcome.FINISHED
+            outcome = attempt.outcome if attempt else Outcome.CANCELLED
+            if outcome is Outcome.CANCELLED and abandoned:
+                outcome = Outcome.ABANDONED
+            elif outcome is Outcome.FINISHED:
                 self._model.crashes.clear(self._call.body)
             self._request.waited((grant.started or time.monotonic()) - self._submitted)
             self._model.queue.release(grant, outcome, usage)
@@ -176,17 +172,14 @@ class RetryLoop:
         if failure is Failure.CRASH:
             self._request.crashed()
         if self._delivered or not may_retry(self._call.route, failure, self._failures[failure]):
-            self._release(Outcome.FAILED)
             raise error.error from None
-        usage = self._release(Outcome.FAILED, replayed=True)
+        usage = self._release(replayed=True)
         if failure is Failure.OVERFLOW:  # It first gets room to grow, and then the whole cache.
             doubled = 2 * max(usage.generated, _LEAST_ROOM)
             whole = self._model.queue.scheduler.capacity.context
             self._least_answer = doubled if self._failures[failure] == 1 else whole
-        if failure is Failure.UNSENT:  # Its backlog may be full, or it may just have died.
-            self._pause = 0.1 * self._failures[failure] ** 2
-        else:
-            self._pause = 0
+        self._pause = retry_pause(failure, self._failures[failure])
+        if failure is not Failure.UNSENT:
             self._metrics.replays.labels(self._model.name, failure).inc()
 
     async def _before_deadline(self, step: Awaitable[Result]) -> Result:

@@ -30,6 +30,7 @@ class Transfer:
     ) -> None:
         self.call = call
         self.sent = False
+        self.ended = False  # The backend has ended its response, or the connection has failed.
         self.waits_for_backend = False  # While it waits for a slow caller, it is not stalled.
         self._plan = plan
         self._upstream = upstream
@@ -59,7 +60,7 @@ class Transfer:
             data = await self._response.read()
         except OSError as error:
             raise await self._broken(error) from None
-        self.waits_for_backend = False
+        self.waits_for_backend, self.ended = False, not data
         return data
 
     async def pause_reading(self, seconds: float) -> None:
@@ -87,6 +88,7 @@ class Transfer:
         return bool(supervisor and child and await supervisor.has_lost(child, _EXIT_NOTICE_SECONDS))
 
     async def _unreachable(self, cause: UnreachableError) -> AttemptError:
+        self.ended = True
         not_listening = cause.errno in (errno.ECONNREFUSED, errno.ENOENT)
         if self._supervisor and not_listening and not await self._has_exited():
             self._supervisor.kill("stopped listening, and was killed.")
@@ -98,6 +100,7 @@ class Transfer:
         return AttemptError(Failure.UNSENT, GatewayError(502, "unreachable", message))
 
     async def _broken(self, cause: OSError) -> Exception:
+        self.ended = True
         if isinstance(cause, StalledError):
             message = (
                 f"Backend '{self._plan.name}' has stopped answering. Check that server; if it is "

@@ -53,13 +53,16 @@ class Recorder:
     def route(self, path):
         return ROUTES[path]
 
-    def resolve(self, route):
+    def model_for(self, route):
         """Like a real gateway, it has a model that is able to serve each route."""
         if route.api is Api.MEDIA:
             return _Other(self, Features(self.known.slots))
         if route.api in (Api.EMBEDDING, Api.RERANK):
             return _Other(self, replace(self.known, embeds=True, reranks=True))
         return self
+
+    def hold(self, request):
+        pass
 
     def check_room(self):
         pass
@@ -97,7 +100,8 @@ class Recorder:
 
 class _Other:
     def __init__(self, recorder, features):
-        self.open, self.check_room, self.features = recorder.open, recorder.check_room, features
+        self.open, self.hold, self.check_room = recorder.open, recorder.hold, recorder.check_room
+        self.features = features
 
 
 @pytest.fixture

@@ -16,10 +16,10 @@ from tests.support.registry import empty_gateway, until
 CHAT = "/v1/chat/completions"
 
 
-def spec(alias, name="main"):
+def spec(alias, name="main", *more):
     arguments = (str(chat_model()), "--parallel", "1", "--ctx-size", "512", "--alias", alias)
-    routes = () if name == "main" else ("/v1/messages",)
-    return ModelSpec(name, is_default=name == "main", arguments=arguments, routes=routes)
+    routes = () if name == "main" else (CHAT,)
+    return ModelSpec(name, is_default=name == "main", arguments=(*arguments, *more), routes=routes)
 
 
 @pytest.fixture
@@ -91,13 +91,56 @@ async def test_a_replacement_loses_no_request_and_is_no_crash(gateway, tmp_path)
     assert (model.crashes.restarts, registry.failure.done()) == (0, False)
 
 
-@pytest.mark.parametrize("name", ["main", "second"])
-async def test_a_load_that_fails_changes_nothing(gateway, tmp_path, name):
+async def test_a_load_that_fails_changes_nothing(gateway, tmp_path):
     registry, client = gateway
     await registry.load([spec("good")])
     available = registry.budget.available
     cue_file(tmp_path, "broken", "bad").write_text("unknown architecture")
     with pytest.raises(StartupError, match="unknown architecture"):
-        await registry.load([spec("bad", name)])
+        await registry.load([spec("better"), spec("bad", "second")])
     assert (list(registry.models), registry.budget.available) == (["main"], available)
     assert (await ask(client, "afterwards"), registry.failure.done()) == ((200, "good"), False)
+
+
+async def test_a_model_takes_its_routes_only_once_it_is_ready(gateway, tmp_path):
+    registry, client = gateway
+    await registry.load([spec("first")])
+    (slow := cue_file(tmp_path, "loading", "slow")).touch()
+    loading = asyncio.create_task(registry.load([spec("slow", "second")]))
+    await until(lambda: "second" in registry.models)
+    assert await ask(client, "meanwhile") == (200, "first")
+    slow.unlink()
+    await loading
+    assert await ask(client, "afterwards") == (200, "slow")
+
+
+async def test_a_new_key_applies_while_the_old_replica_drains(gateway, tmp_path):
+    registry, client = gateway
+    await registry.load([spec("old")])
+    model = registry.models["main"]
+    running = asyncio.create_task(ask(client, "running", gate=str(tmp_path / "gate")))
+    await until(lambda: model.replica.is_busy)
+    replacing = asyncio.create_task(registry.load([spec("new", "main", "--api-key", "k")]))
+    await until(lambda: model.features.model == "new")
+    assert await ask(client, "keyless") == (401, None)
+    (tmp_path / "gate").touch()
+    assert await asyncio.gather(running, replacing) == [(200, "old"), None]
+
+
+async def test_an_unload_waits_for_a_request_that_is_still_being_checked(gateway, monkeypatch):
+    registry, client = gateway
+    await registry.load([spec("first")])
+    checking, go_on = asyncio.Event(), asyncio.Event()
+
+    async def slow_offload(size, work, *arguments):
+        checking.set()
+        await go_on.wait()
+        return work(*arguments)
+
+    monkeypatch.setattr("llama_gateway.api.forward.offload", slow_offload)
+    asking = asyncio.create_task(ask(client, "slow"))
+    await checking.wait()
+    model, unloading = registry.models["main"], asyncio.create_task(registry.unload("main"))
+    await until(lambda: model.state is not ModelState.READY)
+    go_on.set()
+    assert await asyncio.gather(asking, unloading) == [(200, "first"), None]
