@@ -19,6 +19,7 @@ class Hub:
     gated: dict = field(default_factory=dict)  # repo -> the token that opens it
     faults: list = field(default_factory=list)  # for the next downloads: cut, corrupt, stall, 503
     outage: str | None = None  # for listings: 503 or stall
+    limits: list = field(default_factory=list)  # for the next requests: a 429's headers, or None
     downloads: list = field(default_factory=list)
     stalled: threading.Event = field(default_factory=threading.Event)
     closing: threading.Event = field(default_factory=threading.Event)
@@ -35,6 +36,8 @@ class Hub:
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server.hub, urlsplit(self.path).path
+        if hub.limits and (headers := hub.limits.pop(0)) is not None:
+            return self._answer(429, headers)
         listing = re.fullmatch(r"/api/models/([^/]+/[^/]+)/revision/(.+)", path)
         match = listing or re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.+)", path)
         if not match or not any(repo == match[1] for repo, _ in hub.revisions):

@@ -1,6 +1,7 @@
 """Turn the flags that name models into a request for their files."""
 
 import logging
+import re
 from collections.abc import Mapping
 
 from llama_supervisor.booleans import parse_boolean
@@ -37,6 +38,7 @@ def model_request(flags: EngineFlags, environ: Mapping[str, str], primary: bool)
         projector=reference("--mmproj") if wants_projector else None,
         find_projector=wants_projector and not flags.on("--mmproj-url"),
         draft=next(filter(None, map(reference, _DRAFT_FLAGS)), None),
+        spec_types=tuple(re.findall(r"[\w-]+", ",".join(flags.values("--spec-type")))),
         engine_fetches_model=any(map(fetches_model, flags.given)),
         hf_token=flags.text("--hf-token") or environ.get("HF_TOKEN") or None,
         offline=flags.on("--offline") or hub_is_offline(environ),

@@ -3,7 +3,7 @@
 import mmap
 import re
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import Any
 
 from llama_supervisor.errors import StartupError
@@ -22,6 +22,7 @@ _SHARD = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
 _EMBEDDING_POOLING = (1, 2, 3)  # mean, first token, last token
 _RANK_POOLING = 4
 _ENCODERS = ("bert", "embed", "t5encoder")  # parts of the names of encoder architectures
+_HEADS = {"dflash": "draft-dflash", "eagle3": "draft-eagle3", "gemma4-assistant": "draft-mtp"}
 
 
 def checked_header(path: Path) -> Header:
@@ -62,10 +63,12 @@ def load_model(path: Path, reason: str) -> Model:
             f"{path} is a GGUF file without a model's weights, such as a vocabulary or an "
             "importance matrix. Name the model's own file."
         )
+    has_first_layer = any(name.startswith("blk.0.") for name in tensors)
+    head_type = _head_type(metadata, has_first_layer, "markov_w1.weight" in tensors)
     if kind is Kind.GENERATIVE:
-        kind = _model_kind(metadata, tensors)
+        kind = Kind.HEAD if head_type else _model_kind(metadata, tensors)
     size = sum(each.stat().st_size for each in paths)
-    return Model(paths[0], kind, size, metadata, reason, paths[0].name)
+    return Model(paths[0], kind, size, metadata, reason, paths[0].name, head_type)
 
 
 def peek_kind(name: str, start: bytes) -> Kind | None:
@@ -74,7 +77,29 @@ def peek_kind(name: str, start: bytes) -> Kind | None:
     no_tensors = start[8:16] == bytes(8) and not _SHARD.search(name)  # a first shard may have none
     if not start.startswith(MAGIC) or no_tensors or metadata.get("general.type") == "imatrix":
         return None
-    return _declared_kind(metadata) or Kind.GENERATIVE
+    kind = _declared_kind(metadata) or Kind.GENERATIVE
+    return Kind.HEAD if kind is Kind.GENERATIVE and peek_head_type(name, start) else kind
+
+
+def peek_head_type(name: str, start: bytes) -> str:
+    """The tensors' names lie beyond the first bytes, so the file's usual name stands for them."""
+    name = PurePath(name).name.lower()
+    return _head_type(leading_metadata(start), not name.startswith("mtp-"), "dspark" in name)
+
+
+def has_mtp_layers(metadata: Mapping[str, Any]) -> bool:
+    """Whether the header declares layers for multi-token prediction, as a whole model may too."""
+    return bool(metadata.get(f"{metadata.get('general.architecture')}.nextn_predict_layers"))
+
+
+def _head_type(metadata: Mapping[str, Any], has_first_layer: bool, has_markov: bool) -> str:
+    """Return the --spec-type that runs a draft head, by llama.cpp's tests, or "" for a model."""
+    architecture = str(metadata.get("general.architecture"))
+    if architecture == "dflash" and has_markov:
+        return "draft-dspark"
+    if architecture in _HEADS:
+        return _HEADS[architecture]
+    return "draft-mtp" if has_mtp_layers(metadata) and not has_first_layer else ""
 
 
 def _declared_kind(metadata: Mapping[str, Any]) -> Kind | None:

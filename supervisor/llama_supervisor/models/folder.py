@@ -4,14 +4,16 @@ import logging
 import os
 from collections import deque
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import TypeVar
 
+from llama_supervisor.errors import StartupError
 from llama_supervisor.models import diagnose
-from llama_supervisor.models.files import first_shard, peek_kind
-from llama_supervisor.models.header import MAGIC
+from llama_supervisor.models.files import first_shard, has_mtp_layers, load_model, peek_kind
+from llama_supervisor.models.header import MAGIC, leading_metadata
 from llama_supervisor.models.listing import is_checkpoint, named_gguf
 from llama_supervisor.models.types import Kind
 
@@ -28,7 +30,7 @@ _WEIGHTS = (".bin", ".ggml", ".onnx", ".pt", ".pth", ".safetensors")
 
 @dataclass
 class Survey:
-    """What a folder holds. Only each file's first bytes were read."""
+    """What a folder holds. Of most files, only the first bytes were read."""
 
     folder: Path
     ggufs: dict[Path, Kind] = field(default_factory=dict)  # first shards, best candidate first
@@ -37,6 +39,11 @@ class Survey:
 
     def of(self, kind: Kind) -> list[Path]:
         return [path for path, its in self.ggufs.items() if its is kind]
+
+    def heads(self, types: tuple[str, ...]) -> list[Path]:
+        """Return the draft heads that one of these values of --spec-type runs."""
+        paths = self.of(Kind.HEAD) if types else []
+        return [path for path in paths if load_model(path, "").head_type in types]
 
     def checkpoint(self) -> Path | None:
         names: dict[Path, set[str]] = {}
@@ -72,7 +79,7 @@ def survey(folder: Path, depth: int = _DEPTH) -> Survey:
                 result.faults.append(diagnose.unreadable(path, error))
             continue
         is_archive = path.name.lower().endswith(_ARCHIVES)
-        if kind := peek_kind(path.name, start):
+        if kind := _kind(path, start):
             identity = {path.resolve(), path.with_name(first_shard(path.name))}
             if not identity & seen:
                 result.ggufs[path] = kind
@@ -96,6 +103,15 @@ def first_of(paths: Sequence[T], setting: str) -> T:
             setting,
         )
     return paths[0]
+
+
+def _kind(path: Path, start: bytes) -> Kind | None:
+    kind = peek_kind(path.name, start)
+    # Only its tensors tell an MTP head from the whole model, whose settings it repeats.
+    if kind in (Kind.GENERATIVE, Kind.HEAD) and has_mtp_layers(leading_metadata(start)):
+        with suppress(StartupError):  # the fault is reported if the file is chosen
+            return Kind.HEAD if load_model(path, "").head_type else Kind.GENERATIVE
+    return kind
 
 
 def _walk(root: Path, depth: int, faults: list[str]) -> Iterator[Path]:

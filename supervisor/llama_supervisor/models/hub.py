@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
 from urllib.parse import quote
@@ -20,7 +20,7 @@ from llama_supervisor.models.files import first_shard
 from llama_supervisor.models.hub_client import HubClient
 from llama_supervisor.models.sources import HubSource
 from llama_supervisor.models.transfer import TransientError, download_all, with_retries
-from llama_supervisor.models.types import Fetched, Kind, ModelRequest
+from llama_supervisor.models.types import HEAD_TYPES, Fetched, Kind, ModelRequest, Wanted
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,13 @@ _TIMEOUT_WITH_A_COPY = 3
 @dataclass(frozen=True)
 class _Files:
     model: list[str]  # its shards, or a checkpoint's weights
-    projector: list[str]
-    configs: list[str]  # a checkpoint's other files
+    projector: list[str] = field(default_factory=list)
+    head: list[str] = field(default_factory=list)
+    configs: list[str] = field(default_factory=list)  # a checkpoint's other files
 
 
-def fetch_hub(source: HubSource, kind: Kind, request: ModelRequest, projector: bool) -> Fetched:
-    choose = partial(_choose, source, kind, projector)
+def fetch_hub(source: HubSource, wanted: Wanted, request: ModelRequest) -> Fetched:
+    choose = partial(_choose, source, wanted)
     folders = _cache_folders(source.repo)
     copy = _cached_copy(folders, source.revision, choose)
     if request.offline or constants.HF_HUB_OFFLINE:
@@ -61,15 +62,18 @@ def fetch_hub(source: HubSource, kind: Kind, request: ModelRequest, projector: b
     return _download(client, commit, files, folders)
 
 
-def _choose(source: HubSource, kind: Kind, projector: bool, names: list[str]) -> _Files:
-    path, repo = source.path, source.repo
+def _choose(source: HubSource, wanted: Wanted, names: list[str]) -> _Files:
+    path, repo, kind = source.path, source.repo, wanted.kind
     by_base_name = [name for name in names if PurePosixPath(name).name == path]
     inside = [name for name in names if name.startswith(f"{path}/") or not path]
+    ggufs = listing.ggufs_by_name(inside, kind)
     if path in names or len(by_base_name) == 1:
         if path.endswith((".safetensors", ".json")):
             raise StartupError(f"{path} in {repo} is not GGUF. Name the repository alone.")
         name = first_shard(path if path in names else by_base_name[0])
-    elif ggufs := listing.ggufs_by_name(inside, kind):
+    elif kind is Kind.HEAD and (head := _head_as_draft(source, wanted, ggufs, inside)):
+        name = head
+    elif ggufs:
         name = listing.pick_quant(ggufs, source.quant, repo)
     elif kind is not Kind.PROJECTOR and not path and listing.is_checkpoint(names):
         if source.quant.upper() not in ("", "Q8_0"):
@@ -78,22 +82,36 @@ def _choose(source: HubSource, kind: Kind, projector: bool, names: list[str]) ->
                 f"gateway converts to Q8_0 only. Leave out the tag. {USE_LLAMA_CPP}"
             )
         configs, weights = listing.checkpoint_files(names)
-        return _Files(weights, [], configs)
+        return _Files(weights, configs=configs)
     else:
-        wanted = path or ("GGUF projector" if kind is Kind.PROJECTOR else "GGUF model")
-        ggufs = listing.ggufs_by_name(names, kind)
-        choices = f"Choose one of {listed(ggufs, most=40)}." if ggufs else USE_LLAMA_CPP
-        raise StartupError(f"{repo} has no {wanted}. {choices}")
-    companion = listing.projector_for(name, names) if projector else None
-    companions = listing.all_shards(companion, names, repo) if companion else []
-    return _Files(listing.all_shards(name, names, repo), companions, [])
+        missing = path or ("GGUF projector" if kind is Kind.PROJECTOR else "GGUF model")
+        choices = USE_LLAMA_CPP
+        if ggufs := listing.ggufs_by_name(names, kind):
+            choices = f"Choose one of {listed(ggufs, most=40)}."
+        elif ggufs := listing.all_ggufs(names):
+            choices = f"If one of {listed(ggufs)} is misnamed, write hf://{repo}/FILE."
+        raise StartupError(f"{repo} has no {missing}. {choices}")
+    projector = listing.projector_for(name, names) if wanted.projector else None
+    head_types = wanted.head_types if kind is Kind.GENERATIVE else ()
+    chosen = name, projector, listing.head_for(name, names, head_types, source.quant)
+    return _Files(*(listing.all_shards(each, names, repo) if each else [] for each in chosen))
+
+
+def _head_as_draft(
+    source: HubSource, wanted: Wanted, models: list[str], names: list[str]
+) -> str | None:
+    model = f"{source.path}/any" if source.path else ""
+    with suppress(StartupError):  # the tag may be one that only the head has
+        model = listing.pick_quant(models, source.quant, source.repo) if models else model
+    types = wanted.head_types if models else wanted.head_types + HEAD_TYPES
+    return listing.head_for(model, names, types, source.quant)
 
 
 def _fetched(source: HubSource, snapshot: Path, files: _Files) -> Fetched:
     if files.configs:
         return Fetched(convert_checkpoint(snapshot, source.repo), source.repo)
-    projector = snapshot / files.projector[0] if files.projector else None
-    return Fetched(snapshot / files.model[0], source.repo, projector)
+    companions = (snapshot / each[0] if each else None for each in (files.projector, files.head))
+    return Fetched(snapshot / files.model[0], source.repo, *companions)
 
 
 def _cache_folders(repo: str) -> list[Path]:
@@ -135,7 +153,7 @@ def _download(client: HubClient, commit: str, files: _Files, folders: list[Path]
             with_retries(partial(client.download, name, commit, folder.parent))
 
     def fetch_weights() -> Path:
-        fetch(files.model + files.projector, f"{source.repo}/{files.model[0]}")
+        fetch(files.model + files.projector + files.head, f"{source.repo}/{files.model[0]}")
         # The library would move the ref before it downloads, and an offline start could then
         # find a half-filled snapshot. So we download by commit, and move the ref last.
         if source.revision != commit:

@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 from huggingface_hub.file_download import are_symlinks_supported
+from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import tqdm
 
 from llama_supervisor.cache import cache_dir, writable
@@ -92,6 +93,9 @@ class HubClient:
         except Exception as error:  # httpx, Xet and the Hub's library share no base class
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
+            for each in (error, error.__cause__):  # a download wraps the answer to its HEAD
+                if isinstance(each, errors.HfHubHTTPError) and each.response.status_code == 429:
+                    raise self._rate_limited(each.response.headers) from None
             status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else 0
             if refusal := self._refusal(error, status):
                 raise StartupError(refusal) from None
@@ -102,6 +106,20 @@ class HubClient:
                 "Check the network and HF_ENDPOINT. Where there is no way out, as under "
                 "SageMaker's network isolation, put the model in the model folder.",
             ) from None
+
+    def _rate_limited(self, headers: Mapping[str, str]) -> TransientError:
+        limit, after = parse_ratelimit_headers(headers), headers.get("Retry-After", "")
+        wait = int(after) if after.isdecimal() else 0
+        if limit and limit.remaining == 0:
+            wait = limit.reset_in_seconds + 1  # the header is in whole seconds
+        whose = "with this HF_TOKEN" if self._token else "from this address without HF_TOKEN"
+        when = f"in {wait} s" if wait else "later"
+        advice = "" if self._token else "set HF_TOKEN for a higher limit, "
+        return TransientError(
+            f"{self._endpoint} has had too many requests {whose} (HTTP 429)",
+            f"Start again {when}, {advice}or put {self.source.repo} in the model folder.",
+            wait,
+        )
 
     def _refusal(self, error: BaseException, status: int) -> str | None:
         repo, revision = self.source.repo, self.source.revision

@@ -1,7 +1,7 @@
 """Choose, from the names in a remote store, only the files that are needed."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
 
 from llama_supervisor.errors import StartupError
@@ -24,14 +24,18 @@ _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q|bf|f|mxfp|nvfp|fp)(\d+)\w*(?=[./-])
 
 def ggufs_by_name(names: Collection[str], kind: Kind) -> list[str]:
     """Return the first shards of the models or projectors, judging by file name alone."""
-    found = set()
-    for name in names:
-        base = PurePosixPath(name).name.lower()
-        wanted = ("mmproj" in base) == (kind is Kind.PROJECTOR)
-        usable = not base.startswith(".") and not any(word in base for word in _COMPANIONS)
-        if named_gguf(base) and wanted and usable:
-            found.add(first_shard(name))
-    return sorted(found)
+    found = []
+    for name in all_ggufs(names):
+        base = PurePosixPath(name).name
+        if ("mmproj" in base.lower()) == (kind is Kind.PROJECTOR) and not _is_companion(base):
+            found.append(name)
+    # llama-server minds case, so Tiny-MTP-Q6_K.gguf is a model. As it may be a head, it goes last.
+    return sorted(found, key=lambda name: _is_companion(PurePosixPath(name).name.lower()))
+
+
+def all_ggufs(names: Collection[str]) -> list[str]:
+    visible = (name for name in names if not PurePosixPath(name).name.startswith("."))
+    return sorted({first_shard(name) for name in visible if named_gguf(name)})
 
 
 def pick_quant(ggufs: list[str], quant: str, repo: str) -> str:
@@ -49,11 +53,25 @@ def pick_quant(ggufs: list[str], quant: str, repo: str) -> str:
 
 
 def projector_for(model: str, names: Collection[str]) -> str | None:
-    """Choose as llama-server does: in the model's folder or above, with the closest bit width."""
-    folders = PurePosixPath(model).parents
-    near = [n for n in ggufs_by_name(names, Kind.PROJECTOR) if PurePosixPath(n).parent in folders]
+    return _nearest(model, ggufs_by_name(names, Kind.PROJECTOR))
+
+
+def head_for(model: str, names: Collection[str], types: Iterable[str], quant: str) -> str | None:
+    """Find a head by the word in its name, such as `mtp-` for draft-mtp. `model` may be empty."""
+    for word in (each.removeprefix("draft-") + "-" for each in types):
+        if head := _nearest(model, [name for name in all_ggufs(names) if word in name], quant):
+            return head
+    return None
+
+
+def _nearest(model: str, names: list[str], quant: str = "") -> str | None:
+    """Choose as llama-server does: in the model's folder or above, then by tag, then by bits."""
+    folder, tag = PurePosixPath(model).parent, f"-{quant}.".upper()
+    bits = _bits(tag if quant else model)
     return min(
-        near, key=lambda name: (-name.count("/"), abs(_bits(name) - _bits(model))), default=None
+        (name for name in names if folder.is_relative_to(PurePosixPath(name).parent)),
+        key=lambda name: (-name.count("/"), tag not in name.upper(), abs(_bits(name) - bits)),
+        default=None,
     )
 
 
@@ -83,6 +101,10 @@ def is_checkpoint(names: Collection[str]) -> bool:
 def checkpoint_files(names: Collection[str]) -> tuple[list[str], list[str]]:
     """Return a checkpoint's configuration files and its weight files."""
     return [name for name in CONFIG_FILES if name in names], sorted(filter(is_weights, names))
+
+
+def _is_companion(base_name: str) -> bool:
+    return any(word in base_name for word in _COMPANIONS)
 
 
 def _quant_of(name: str) -> re.Match[str] | None:

@@ -15,7 +15,15 @@ from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.files import fits, load_model
 from llama_supervisor.models.folder import Survey, first_of, survey
 from llama_supervisor.models.sources import HubSource, S3Source, Source, parse_hub, parse_source
-from llama_supervisor.models.types import Fetched, Kind, Model, ModelFiles, ModelRequest
+from llama_supervisor.models.types import (
+    HEAD_TYPES,
+    Fetched,
+    Kind,
+    Model,
+    ModelFiles,
+    ModelRequest,
+    Wanted,
+)
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +36,7 @@ _HOW_TO_NAME_ONE = (
 _WHERE_IT_BELONGS = {
     Kind.PROJECTOR: "a projector. Give it in SM_LLAMA_CPP_MMPROJ, beside the model that it serves",
     Kind.ADAPTER: "an adapter. Give it in SM_LLAMA_CPP_LORA, beside the model that it adapts",
+    Kind.HEAD: "a draft head. Give it in SM_LLAMA_CPP_MODEL_DRAFT, beside the model that it serves",
 }
 
 
@@ -48,28 +57,39 @@ class _Resolver:
         self._folder = SAGEMAKER_FOLDER
         if request.model_dir:
             self._folder = Path(request.model_dir.value.strip()).absolute()
-        self._wants_projector = request.find_projector and request.projector is None
+        self._head_types = tuple(each for each in HEAD_TYPES if each in request.spec_types)
+        self._wanted = Wanted(
+            Kind.GENERATIVE,
+            projector=request.find_projector and request.projector is None,
+            head_types=() if request.draft else self._head_types,
+        )
         # These are parsed now, so that a typo in them is reported before the model is downloaded.
         self._draft = request.draft and parse_source(request.draft, self._folder)
         self._projector = request.projector and parse_source(request.projector, self._folder)
 
     def resolve(self) -> ModelFiles:
         request = self._request
-        model, projector = self._main_model()
-        draft = None
+        files = self._main_model()
+        model, projector, draft = files.model, files.projector, files.draft
         if request.projector and self._projector:
-            projector, _ = self._load(self._projector, request.projector.origin, Kind.PROJECTOR)
+            wanted = Wanted(Kind.PROJECTOR)
+            projector, _ = self._load(self._projector, request.projector.origin, wanted)
             if model and fits(projector, model) is False:
                 raise StartupError(
                     f"{projector.path} is the projector of another model than {model.path}: their "
                     f"widths differ. Set {request.projector.origin} to the one published with it."
                 )
         if request.draft and self._draft:
-            draft, _ = self._load(self._draft, request.draft.origin, Kind.GENERATIVE)
+            types = self._head_types
+            if model and not request.spec_types and _holds(self._draft, model):
+                types = HEAD_TYPES  # the model's own folder or repository is named for its head
+            draft, _ = self._load(
+                self._draft, request.draft.origin, Wanted(Kind.HEAD, False, types)
+            )
         return ModelFiles(model, projector, draft)
 
-    def _main_model(self) -> tuple[Model | None, Model | None]:
-        """The model, and the projector that came with it."""
+    def _main_model(self) -> ModelFiles:
+        """The model, and the projector and draft head that came with it."""
         request = self._request
         if request.model:
             return self._main(parse_source(request.model, self._folder), request.model.origin)
@@ -79,40 +99,41 @@ class _Resolver:
         origin = request.model_dir.origin if request.model_dir else "the model folder"
         remote = request.hf_repo or request.hf_model_id
         if found.of(Kind.GENERATIVE) or not (remote or request.engine_fetches_model):
-            model = self._from_folder(found, origin, Kind.GENERATIVE, "SM_LLAMA_CPP_MODEL")
+            model = self._from_folder(found, origin, self._wanted, "SM_LLAMA_CPP_MODEL")
             if remote:
                 log.warning(
                     "%s is not used, because %s holds a model.", remote.origin, found.folder
                 )
-            return model, self._projector_beside(model)
+            return ModelFiles(model, self._projector_beside(model), self._head_beside(model))
         _warn_of_faults(found)
         if not remote:
-            return None, None
+            return ModelFiles(None)
         # Other images take a path or an S3 address in HF_MODEL_ID.
         source = parse_hub(remote) if request.hf_repo else parse_source(remote, self._folder)
         if isinstance(source, HubSource) and request.hf_file:
             source = replace(source, path=request.hf_file.strip().strip("/"))
         return self._main(source, remote.origin)
 
-    def _main(self, source: Source, origin: str) -> tuple[Model, Model | None]:
-        model, path = self._load(source, origin, Kind.GENERATIVE, self._wants_projector)
+    def _main(self, source: Source, origin: str) -> ModelFiles:
+        model, fetched = self._load(source, origin, self._wanted)
         if isinstance(source, Path):
-            return model, self._projector_beside(model)
-        if path is None:
-            return model, None
-        projector = load_model(path, "published beside the model")
-        if projector.kind is not Kind.PROJECTOR or fits(projector, model) is False:
-            _warn_unattached(path, "it does not fit the model")
-            return model, None
-        return model, projector
+            return ModelFiles(model, self._projector_beside(model), self._head_beside(model))
+        projector, head = (
+            load_model(path, "published beside the model") if path else None
+            for path in (fetched.projector, fetched.head)
+        )
+        if projector and (projector.kind is not Kind.PROJECTOR or fits(projector, model) is False):
+            _warn_unattached(Kind.PROJECTOR, projector.path, "it does not fit the model")
+            projector = None
+        # A whole model may have `mtp-` in its name, and then holds its head itself.
+        return ModelFiles(model, projector, head if head and head.kind is Kind.HEAD else None)
 
-    def _load(
-        self, source: Source, origin: str, kind: Kind, projector: bool = False
-    ) -> tuple[Model, Path | None]:
-        """Return the model or projector that `source` names, and a projector fetched with it."""
+    def _load(self, source: Source, origin: str, wanted: Wanted) -> tuple[Model, Fetched]:
+        """Return the file that `source` names, and what was fetched with it."""
         if isinstance(source, Path) and source.is_dir():
-            return self._from_folder(survey(source), origin, kind, origin), None
-        fetched = self._fetch(source, origin, kind, projector)
+            model = self._from_folder(survey(source), origin, wanted, origin)
+            return model, Fetched(model.path, model.name)
+        kind, fetched = wanted.kind, self._fetch(source, origin, wanted)
         reason = origin if isinstance(source, Path) else f"fetched for {origin}"
         model = replace(load_model(fetched.path, reason), name=fetched.name)
         if kind is Kind.PROJECTOR and model.kind is not Kind.PROJECTOR:
@@ -120,17 +141,17 @@ class _Resolver:
                 f"{origin} names {model.path}, which is not a projector. "
                 "Name the file whose name usually begins with mmproj."
             )
-        if kind is not Kind.PROJECTOR and model.kind in _WHERE_IT_BELONGS:
+        if model.kind is not kind and model.kind in _WHERE_IT_BELONGS:
             raise StartupError(
                 f"{origin} names {model.path}, which is {_WHERE_IT_BELONGS[model.kind]}."
             )
-        return model, fetched.projector
+        return model, fetched
 
-    def _fetch(self, source: Source, origin: str, kind: Kind, projector: bool) -> Fetched:
+    def _fetch(self, source: Source, origin: str, wanted: Wanted) -> Fetched:
         if isinstance(source, HubSource):
             from llama_supervisor.models.hub import fetch_hub
 
-            return fetch_hub(source, kind, self._request, projector)
+            return fetch_hub(source, wanted, self._request)
         if isinstance(source, S3Source):
             if find_spec("boto3") is None:
                 raise StartupError(
@@ -139,15 +160,18 @@ class _Resolver:
                 )
             from llama_supervisor.models.s3 import fetch_s3
 
-            return fetch_s3(source, kind, projector, origin)
+            return fetch_s3(source, wanted, origin)
         return Fetched(source, source.name)
 
-    def _from_folder(self, found: Survey, origin: str, kind: Kind, setting: str) -> Model:
-        if paths := found.of(kind):
+    def _from_folder(self, found: Survey, origin: str, wanted: Wanted, setting: str) -> Model:
+        paths = found.of(wanted.kind)
+        if wanted.kind is Kind.HEAD:
+            paths = found.heads(wanted.head_types) or found.of(Kind.GENERATIVE) or paths
+        if paths:
             _warn_of_faults(found)
             path = first_of(self._without_draft(paths), setting)
             return load_model(path, f"found in {found.folder} ({origin})")
-        if kind is Kind.PROJECTOR:
+        if wanted.kind is Kind.PROJECTOR:
             raise StartupError(f"{origin} has no projector. {found.why_empty()} Name its file.")
         if checkpoint := found.checkpoint():
             path = convert_checkpoint(checkpoint, _checkpoint_name(checkpoint))
@@ -162,21 +186,39 @@ class _Resolver:
         return [path for path in paths if not path.is_relative_to(draft)] or paths
 
     def _projector_beside(self, model: Model) -> Model | None:
-        if not self._wants_projector:
+        if not self._wanted.projector:
             return None
         found = survey(model.path.parent, depth=1)
         paths = found.of(Kind.PROJECTOR)
         if not paths:
             return None
         if len(self._without_draft(found.of(Kind.GENERATIVE))) > 1:
-            _warn_unattached(paths[0], "the folder holds several models")
+            _warn_unattached(Kind.PROJECTOR, paths[0], "the folder holds several models")
             return None
         for path in paths:
             projector = load_model(path, "found beside the model, and of its width")
             if fits(projector, model):
                 return projector
-        _warn_unattached(paths[0], "it does not declare the model's width")
+        _warn_unattached(Kind.PROJECTOR, paths[0], "it does not declare the model's width")
         return None
+
+    def _head_beside(self, model: Model) -> Model | None:
+        if not self._wanted.head_types:
+            return None
+        found = survey(model.path.parent, depth=1)
+        paths = found.heads(self._wanted.head_types)
+        if not paths:
+            return None
+        if len(found.of(Kind.GENERATIVE)) > 1:
+            _warn_unattached(Kind.HEAD, paths[0], "the folder holds several models")
+            return None
+        return load_model(first_of(paths, "SM_LLAMA_CPP_MODEL_DRAFT"), "found beside the model")
+
+
+def _holds(source: Source, model: Model) -> bool:
+    if isinstance(source, Path):
+        return model.path.is_relative_to(source)
+    return isinstance(source, HubSource) and source.repo == model.name
 
 
 def _checkpoint_name(folder: Path) -> str:
@@ -190,9 +232,8 @@ def _warn_of_faults(found: Survey) -> None:
         log.warning("Passing over a file: %s", fault)
 
 
-def _warn_unattached(path: Path, why: str) -> None:
+def _warn_unattached(kind: Kind, path: Path, why: str) -> None:
+    setting = "SM_LLAMA_CPP_MMPROJ" if kind is Kind.PROJECTOR else "SM_LLAMA_CPP_MODEL_DRAFT"
     log.warning(
-        "The projector is not attached, because %s. SM_LLAMA_CPP_MMPROJ=%s would attach it.",
-        why,
-        path,
+        "The %s is not attached, because %s. %s=%s would attach it.", kind, why, setting, path
     )

@@ -21,13 +21,13 @@ from llama_supervisor.errors import StartupError
 from llama_supervisor.models import transfer
 from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.diagnose import PEEK_SIZE, listed, not_gguf
-from llama_supervisor.models.files import first_shard, peek_kind, shard_names
+from llama_supervisor.models.files import first_shard, peek_head_type, peek_kind, shard_names
 from llama_supervisor.models.folder import first_of
 from llama_supervisor.models.header import MAGIC
 from llama_supervisor.models.listing import all_shards, checkpoint_files, is_checkpoint, named_gguf
 from llama_supervisor.models.sources import S3Source
 from llama_supervisor.models.transfer import Download, TransientError
-from llama_supervisor.models.types import Fetched, Kind
+from llama_supervisor.models.types import Fetched, Kind, Wanted
 
 if TYPE_CHECKING:
     from mypy_boto3_s3.type_defs import HeadObjectOutputTypeDef as Head
@@ -43,8 +43,8 @@ _CONFIG = Config(
 )
 
 
-def fetch_s3(source: S3Source, kind: Kind, projector: bool, setting: str) -> Fetched:
-    return transfer.with_retries(lambda: _Bucket(source).fetch(kind, projector, setting))
+def fetch_s3(source: S3Source, wanted: Wanted, setting: str) -> Fetched:
+    return transfer.with_retries(lambda: _Bucket(source).fetch(wanted, setting))
 
 
 class _Bucket:
@@ -54,7 +54,7 @@ class _Bucket:
         with self._explained(source.key):
             self._client = boto3.Session().client("s3", config=_CONFIG)
 
-    def fetch(self, kind: Kind, wants_projector: bool, setting: str) -> Fetched:
+    def fetch(self, wanted: Wanted, setting: str) -> Fetched:
         if self._is_object():
             if not self._start(self._key).startswith(MAGIC):
                 raise StartupError(not_gguf(self._uri(self._key), self._start(self._key)))
@@ -62,18 +62,18 @@ class _Bucket:
         else:
             prefix = self._key.rstrip("/") + "/" if self._key else ""
             keys = self._list(prefix, deep=True)
-            found = self._ggufs(keys, kind)
+            found = self._ggufs(keys, wanted.kind)
+            if wanted.kind is Kind.HEAD:
+                found = self._heads(keys, wanted) or self._ggufs(keys, Kind.GENERATIVE) or found
             if not found:
-                return self._without_gguf(prefix, keys, kind)
+                return self._without_gguf(prefix, keys, wanted.kind)
             key = first_of(found, setting)
             shards = all_shards(key, keys, self._uri(prefix))
-        projector = self._projector_beside(key) if wants_projector else None
-        extra = shard_names(projector) if projector else []
-        folder = self._download(shards + extra)
+        projector, head = self._companions(key, wanted)
+        folder = self._download(shards + projector + head)
         name = posixpath.basename(shards[0])
-        return Fetched(
-            folder / name, name, folder / posixpath.basename(extra[0]) if extra else None
-        )
+        paths = (folder / posixpath.basename(k[0]) if k else None for k in (projector, head))
+        return Fetched(folder / name, name, *paths)
 
     def _is_object(self) -> bool:
         if not self._key or self._key.endswith("/"):
@@ -121,18 +121,33 @@ class _Bucket:
         likely = list(firsts.values())[:_MAX_PEEKS]
         return [key for key in likely if peek_kind(key, self._start(key)) is kind]
 
-    def _projector_beside(self, key: str) -> str | None:
-        with suppress(StartupError):  # a role may read one object without the right to list
-            keys = self._list(key.removesuffix(posixpath.basename(key)), deep=False)
-            if projectors := self._ggufs(keys, Kind.PROJECTOR):
-                if len(self._ggufs(keys, Kind.GENERATIVE)) == 1:
-                    return projectors[0]
-                log.warning(
-                    "No projector is attached, because its folder holds several models. "
-                    "SM_LLAMA_CPP_MMPROJ=%s would attach it.",
-                    self._uri(projectors[0]),
+    def _heads(self, keys: list[str], wanted: Wanted) -> list[str]:
+        heads = self._ggufs(keys, Kind.HEAD) if wanted.head_types else []
+        return [key for key in heads if peek_head_type(key, self._start(key)) in wanted.head_types]
+
+    def _companions(self, key: str, wanted: Wanted) -> tuple[list[str], list[str]]:
+        """Return the shards of the projector and of the draft head that lie beside a model."""
+        if wanted.kind is Kind.GENERATIVE and (wanted.projector or wanted.head_types):
+            with suppress(StartupError):  # a role may read one object without the right to list
+                keys = self._list(key.removesuffix(posixpath.basename(key)), deep=False)
+                projectors = self._ggufs(keys, Kind.PROJECTOR) if wanted.projector else []
+                return (
+                    self._attached(projectors, keys, "projector", "MMPROJ"),
+                    self._attached(self._heads(keys, wanted), keys, "draft head", "MODEL_DRAFT"),
                 )
-        return None
+        return [], []
+
+    def _attached(self, found: list[str], keys: list[str], what: str, setting: str) -> list[str]:
+        if found and len(self._ggufs(keys, Kind.GENERATIVE)) != 1:
+            log.warning(
+                "No %s is attached, because its folder holds several models. "
+                "SM_LLAMA_CPP_%s=%s would attach it.",
+                what,
+                setting,
+                self._uri(found[0]),
+            )
+            return []
+        return shard_names(found[0]) if found else []
 
     def _without_gguf(self, prefix: str, keys: list[str], kind: Kind) -> Fetched:
         names = [key.removeprefix(prefix) for key in keys]

@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 RETRY_PAUSES = (1, 2)
+_LONGEST_PAUSE = 301  # the Hub counts requests in windows of five minutes
 _PARALLEL_FILES = 4
 _SECONDS_BETWEEN_LINES = 5
 
@@ -26,9 +27,10 @@ _SECONDS_BETWEEN_LINES = 5
 class TransientError(Exception):
     """A failure that may go away on a retry."""
 
-    def __init__(self, cause: str, remedy: str) -> None:
+    def __init__(self, cause: str, remedy: str, wait: int = 0) -> None:
         super().__init__(f"{cause}. {remedy}")
         self.cause = cause
+        self.wait = wait  # the seconds that the server asked for
 
 
 @dataclass(frozen=True)
@@ -81,16 +83,17 @@ def _download(download: Download, folder: Path, progress: "Progress") -> None:
 
 
 def with_retries(attempt: Callable[[], T]) -> T:
-    for pause in RETRY_PAUSES:
+    pauses = iter(RETRY_PAUSES)
+    while True:
         try:
             return attempt()
         except TransientError as error:
+            pause = next(pauses, None)
+            if pause is None or error.wait > _LONGEST_PAUSE:
+                raise StartupError(str(error)) from None
+            pause = max(pause, error.wait)
             log.warning("Trying again in %d s: %s", pause, error.cause)
             time.sleep(pause)
-    try:
-        return attempt()
-    except TransientError as error:
-        raise StartupError(str(error)) from None
 
 
 def damaged(name: str) -> TransientError:

@@ -6,6 +6,9 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any
 
+# The values of --spec-type that need a draft head, in the order in which llama-server looks.
+HEAD_TYPES = ("draft-mtp", "draft-dflash", "draft-eagle3", "draft-dspark")
+
 
 class Kind(StrEnum):
     GENERATIVE = "generative"
@@ -13,6 +16,7 @@ class Kind(StrEnum):
     RERANKER = "reranker"
     PROJECTOR = "projector"
     ADAPTER = "adapter"
+    HEAD = "draft head"  # it guesses tokens from another model's hidden state
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,7 @@ class ModelRequest:
     projector: Reference | None = None
     find_projector: bool = True
     draft: Reference | None = None
+    spec_types: tuple[str, ...] = ()  # the values of --spec-type
     engine_fetches_model: bool = False  # with --model-url and the like, no file need be found
     hf_token: str | None = field(default=None, repr=False)
     offline: bool = False
@@ -48,6 +53,7 @@ class Model:
     metadata: Mapping[str, Any]  # the GGUF header's values, without the long arrays
     reason: str  # why this file was chosen, as `plan` prints it
     name: str = ""  # the default alias: a Hub model's id, else the file's name
+    head_type: str = ""  # for a draft head, the --spec-type that runs it
 
     @property
     def architecture(self) -> str:
@@ -69,9 +75,22 @@ class ModelFiles:
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """What to take from a source.
+
+    Kind.HEAD asks for a draft: a head of one of these types, else a model, else any head.
+    """
+
+    kind: Kind
+    projector: bool = False  # whether the projector beside a model comes along
+    head_types: tuple[str, ...] = ()  # beside a model, a head of one of these types comes along
+
+
+@dataclass(frozen=True)
 class Fetched:
     """Local copies of what a remote source holds."""
 
     path: Path
     name: str
     projector: Path | None = None
+    head: Path | None = None

@@ -21,6 +21,8 @@ def model_choices(engine: ResolvedEngine) -> list[Choice]:
     if files.draft and not _is_draft_head(files.draft) and option and "draft-simple" in option.hint:
         why = "newer engines load a draft model but do not use it without this"
         choices.append(Choice("--spec-type", ("draft-simple",), why))
+    if files.draft and (head := files.draft.head_type) and option and head in option.hint:
+        choices.append(Choice("--spec-type", (head,), "the type of the draft head"))
     if engine.downloads and (url := flags.text("--model-url")):
         choices += _url_choices(url, engine.downloads)
     return choices
@@ -57,6 +59,6 @@ def _mode(flags: EngineFlags, model: Model) -> list[Choice]:
 
 
 def _is_draft_head(draft: Model) -> bool:
-    """The engine recognises draft heads by itself, but not a small ordinary model."""
+    """Whether the draft is, or holds, a head. `draft-simple` is only for an ordinary model."""
     named = draft.architecture in ("dflash", "eagle3") or draft.architecture.endswith("assistant")
     return named or bool(draft.number("nextn_predict_layers"))

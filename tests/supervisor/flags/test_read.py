@@ -186,6 +186,11 @@ def test_flytes_folders_become_sources():
     assert asked.draft == Reference("/b", "--draft-model-dir")
 
 
+def test_each_type_of_speculation_is_asked_for():
+    given = settings("--spec-type", "ngram-mod,draft-mtp", "--spec-type", "draft-eagle3")
+    assert model_request(given, {}, True).spec_types == ("ngram-mod", "draft-mtp", "draft-eagle3")
+
+
 def test_only_the_primary_takes_hf_model_id():
     environ = {"HF_MODEL_ID": "a/b", "HF_TOKEN": "t"}
     assert model_request(settings(), environ, True).hf_model_id.value == "a/b"

@@ -27,6 +27,16 @@ def write_projector(path, width=64):
     return write_gguf(path, "clip", {"clip.vision.projection_dim": width})
 
 
+def write_head(path, kind):
+    """`kind` is an architecture, `dspark` or `mtp`."""
+    if kind == "mtp":
+        layers = {"qwen35.nextn_predict_layers": 1}
+        return write_gguf(path, "qwen35", layers, ["blk.2.nextn.eh_proj.weight"])
+    if kind == "dspark":
+        return write_gguf(path, "dflash", tensors=["markov_w1.weight"])
+    return write_gguf(path, kind)
+
+
 def write_split(path, **options):
     write_gguf(path, split_max_tensors=1, **options)
     return sorted(path.parent.glob(f"{path.stem}-*-of-*"))

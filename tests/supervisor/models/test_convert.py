@@ -50,6 +50,22 @@ def test_text_files_may_come_from_windows(tmp_path, encoding):
     assert resolve(folder).model.metadata["tokenizer.chat_template"] == "a\nb"
 
 
+def test_the_tokenizer_that_transformers_5_saves_keeps_its_own_rule(tmp_path):
+    plain = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": True,
+        "use_regex": True,
+    }
+    models = [
+        resolve(write_checkpoint(tmp_path / name, tokenizer=changes)).model
+        for name, changes in {"old": {}, "new": {"pre_tokenizer": plain}}.items()
+    ]
+    assert [each.metadata["tokenizer.ggml.pre"] for each in models] == ["smollm", "granite-docling"]
+    spaced = {"pre_tokenizer": plain | {"add_prefix_space": True}}
+    assert "splits text differently" in refusal(write_checkpoint(tmp_path / "x", tokenizer=spaced))
+
+
 ADDS_BOS = {"type": "TemplateProcessing", "single": [{"SpecialToken": {}}, {"Sequence": {}}]}
 
 

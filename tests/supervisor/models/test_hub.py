@@ -157,6 +157,56 @@ def test_a_download_that_stays_damaged_leaves_nothing(hub, quants, isolated):
     ]
 
 
+@pytest.fixture
+def pauses(monkeypatch):
+    taken = []
+    clock = SimpleNamespace(sleep=taken.append, monotonic=transfer.time.monotonic)
+    monkeypatch.setattr(transfer, "time", clock)
+    return taken
+
+
+@pytest.mark.parametrize("before", [0, 1], ids=["listing", "file"])
+@pytest.mark.parametrize(
+    ("headers", "wait"),
+    [
+        ({"Retry-After": "8"}, 8),
+        ({"RateLimit": '"api";r=0;t=8'}, 9),
+        ({"RateLimit": '"api";r=40;t=200', "Retry-After": "8"}, 8),
+        ({"Retry-After": "soon"}, 0),
+    ],
+)
+def test_a_rate_limit_is_waited_out(hub, quants, pauses, caplog, before, headers, wait):
+    hub.limits = [None] * before + [headers]
+    assert resolve("a/b").model.name == "a/b"
+    assert pauses == [wait] and "without HF_TOKEN (HTTP 429)" in caplog.text
+
+
+def test_a_lasting_rate_limit_names_the_token(hub, quants, pauses):
+    hub.limits = [{"Retry-After": "8"}] * 3
+    message = refusal("a/b")
+    assert "Start again in 8 s, set HF_TOKEN" in message and "network" not in message
+    hub.limits = [{"Retry-After": "3600"}]
+    assert "with this HF_TOKEN" in refusal("a/b", hf_token="hf_secret")
+    assert pauses == [8, 8]
+
+
+def test_a_cached_model_does_not_wait_for_a_rate_limit(hub, quants, pauses):
+    path = resolve("a/b").model.path
+    hub.limits = [{"Retry-After": "8"}]
+    assert (resolve("a/b").model.path, pauses) == (path, [])
+
+
+@pytest.mark.parametrize("word", ["MTP", "Eagle3", "DFlash", "DSpark", "IMATRIX"])
+def test_only_lower_case_words_mark_a_companion(hub, tmp_path, word):
+    file, name = write_gguf(tmp_path / "m.gguf"), f"Tiny-{word}-Q6_K.gguf"
+    hub.publish("a/b", {name: file})
+    assert resolve("a/b").model.path.name == name
+    hub.publish("a/b", {name: file, "tiny-Q6_K.gguf": file})
+    assert resolve("a/b").model.path.name == "tiny-Q6_K.gguf"
+    hub.publish("a/c", {name.lower(): file})
+    assert f"{name.lower()} is misnamed, write hf://a/c/FILE" in refusal("a/c")
+
+
 def test_two_starts_download_once(hub, quants):
     with ThreadPoolExecutor() as pool:
         assert len({files.model.path for files in pool.map(resolve, ["a/b"] * 2)}) == 1

@@ -12,6 +12,7 @@ from tests.supervisor.models.samples import (
     resolve,
     write_checkpoint,
     write_gguf,
+    write_head,
     write_projector,
     write_split,
 )
@@ -65,6 +66,19 @@ def test_among_several_models_the_first_is_taken_without_a_projector(upload, tmp
     assert "b.gguf" in caplog.text and f"SM_LLAMA_CPP_MMPROJ={uri}/p.gguf" in caplog.text
     files = resolve(f"{uri}/b.gguf", projector=uri, draft=f"{uri}/a.gguf")
     assert (files.projector.name, files.draft.name) == ("p.gguf", "a.gguf")
+
+
+def test_a_draft_head_comes_along_only_when_asked_for(upload, tmp_path):
+    write_gguf(tmp_path / "z.gguf")
+    write_projector(tmp_path / "p.gguf")
+    for each in ("eagle3", "mtp", "dflash", "dspark"):
+        write_head(tmp_path / f"{each}-z.gguf", each)
+    files = resolve(uri := upload())
+    assert (files.model.name, files.projector.name, files.draft) == ("z.gguf", "p.gguf", None)
+    for each in ("mtp", "dspark"):
+        for draft in (None, uri):
+            files = resolve(uri, draft=draft, spec_types=(f"draft-{each}",))
+            assert (files.model.name, files.draft.name) == ("z.gguf", f"{each}-z.gguf")
 
 
 def test_an_object_is_fetched_again_only_when_it_changes(upload, tmp_path):

@@ -8,8 +8,12 @@ from gguf import GGUFWriter, TokenType
 from llama_supervisor.models.convert.checkpoint import Unsupported, read_json, read_text
 
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-# llama.cpp's "smollm" rule: digits one by one, then GPT-2's pattern.
-_SMOLLM_STEPS = [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL]
+# llama.cpp's names for ways to split text. Transformers 5 saves SmolLM's tokenizer as the second.
+_SPLITS = {
+    "smollm": [{"type": "Digits", "individual_digits": True}, _BYTE_LEVEL],
+    # "gpt-2" has the same pattern, but also removes spaces before punctuation when it decodes.
+    "granite-docling": [_BYTE_LEVEL],
+}
 _BPE_OPTIONS = (
     "byte_fallback",
     "continuing_subword_prefix",
@@ -28,11 +32,12 @@ def check_tokenizer(folder: Path) -> None:
     model = tokenizer["model"]
     if model.get("type") != "BPE" or any(model.get(option) for option in _BPE_OPTIONS):
         raise Unsupported("its tokenizer is not plain byte-level BPE")
-    steps = (tokenizer.get("pre_tokenizer") or {}).get("pretokenizers", [])
-    # trim_offsets changes the positions that are reported, not the tokens.
-    steps = [{k: v for k, v in step.items() if k != "trim_offsets"} for step in steps]
-    if steps != _SMOLLM_STEPS or tokenizer.get("normalizer") or settings.get("add_prefix_space"):
-        raise Unsupported("its tokenizer splits text differently from SmolLM's")
+    if (
+        not _split_name(tokenizer)
+        or tokenizer.get("normalizer")
+        or settings.get("add_prefix_space")
+    ):
+        raise Unsupported("its tokenizer splits text differently from SmolLM's and GPT-2's")
     afterwards: dict[str, Any] = tokenizer.get("post_processor") or _BYTE_LEVEL
     plain = afterwards["type"] == "ByteLevel" or (
         afterwards["type"] == "TemplateProcessing" and len(afterwards["single"]) == 1
@@ -44,13 +49,23 @@ def check_tokenizer(folder: Path) -> None:
             raise Unsupported(f"its token {token['content']!r} depends on the spaces around it")
 
 
+def _split_name(tokenizer: dict[str, Any]) -> str:
+    rule = tokenizer.get("pre_tokenizer") or {}
+    # trim_offsets changes the positions that are reported, not the tokens.
+    steps = [
+        {key: value for key, value in step.items() if key != "trim_offsets"}
+        for step in rule.get("pretokenizers", [rule])
+    ]
+    return next((name for name, its in _SPLITS.items() if its == steps), "")
+
+
 def write_tokenizer(writer: GGUFWriter, folder: Path, config: dict[str, Any]) -> None:
     tokenizer = read_json(folder / "tokenizer.json")
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     tokens, types = vocabulary(tokenizer, config["vocab_size"])
     merges = tokenizer["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(_split_name(tokenizer))
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     writer.add_token_merges([each if isinstance(each, str) else " ".join(each) for each in merges])
