@@ -92,7 +92,8 @@ def _plan(arguments: list[str]) -> int:
     specs, machine = declared_models(arguments, settings.config), read_machine()
     engines = resolve_engines(engine_specs(specs), settings.engine)
     available = Budget(machine.memory).available
-    plans = plan_models(specs, engines, (), machine, available, socket_paths("/PRIVATE"))
+    sockets = socket_paths("/PRIVATE")
+    plans = plan_models(specs, engines, (), machine, available, sockets, "/PRIVATE/prompts")
     print(f"The gateway listens on {host or settings.host or 'all interfaces'}, port {port}.")
     for plan in plans:
         routes = ", ".join(route.path for route in plan.routes)

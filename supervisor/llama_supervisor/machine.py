@@ -32,6 +32,14 @@ def read_machine(root: Path = ROOT, affinity: set[int] | None = None) -> Machine
     return Machine(*min(cores, default=(None, "")), *min(memory, default=(None, "")))
 
 
+def is_in_memory(folder: Path, root: Path = ROOT) -> bool:
+    """Whether files in this folder take memory, as they do on a tmpfs."""
+    mounts = (line.split() for line in read(root / "proc/self/mounts").splitlines())
+    kinds = {mount[1]: mount[2] for mount in mounts}
+    nearest = next((str(each) for each in (folder, *folder.parents) if str(each) in kinds), "")
+    return kinds.get(nearest) in ("tmpfs", "ramfs")
+
+
 def cpu_flags(root: Path = ROOT) -> frozenset[str]:
     listed = re.search(r"^(?:flags|Features)\s*:(.*)", read(root / "proc/cpuinfo"), re.MULTILINE)
     return frozenset(listed[1].split() if listed else ())

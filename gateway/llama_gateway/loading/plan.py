@@ -53,6 +53,7 @@ def plan_models(
     machine: Machine,
     available: int | None,
     socket_path: Callable[[str], str],
+    prompt_folder: str,
 ) -> list[ModelPlan]:
     """Plan `specs` beside the models that are `loaded`. `engines` resolves their `engine_specs`."""
     ports = _free_ports()
@@ -60,7 +61,8 @@ def plan_models(
     if available is not None:
         available -= sum(plan.memory for plan in others)
     models = [spec for spec in specs if spec.is_engine]
-    sized = plan_engines(engines, [socket_path(spec.name) for spec in models], machine, available)
+    sockets = [socket_path(spec.name) for spec in models]
+    sized = plan_engines(engines, sockets, machine, available, prompt_folder)
     plans = [*(_engine_plan(*pair) for pair in zip(models, sized, strict=True)), *others]
     _check_one_owner_each([*loaded, *plans])
     return plans

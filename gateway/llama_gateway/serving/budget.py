@@ -11,10 +11,13 @@ _COPIES = 3  # A large body exists in the gateway, and at least twice more in th
 
 
 class Budget:
-    def __init__(self, total: int | None) -> None:
+    def __init__(self, total: int | None, *, prompts_in_memory: bool = False) -> None:
         """`total` is the memory that the gateway and its backends may use, if that is known."""
         self.body_limit = min(4096 * MIB, max(256 * MIB, (total or 0) // 8))
         self.bodies = 0
+        # Saved prompts may take this much. It is set aside only if their folder is memory.
+        self.prompt_room = min(2048 * MIB, (total or 4096 * MIB) // 16)
+        self.prompts_in_memory = prompts_in_memory
         self._total = total
         self._small_bodies = 0
         self._promised: dict[object, int] = {}
@@ -24,7 +27,8 @@ class Budget:
         """The bytes that can still be promised to backends."""
         if self._total is None:
             return None
-        return self._total - _GATEWAY_BYTES - sum(self._promised.values())
+        prompts = self.prompt_room if self.prompts_in_memory else 0
+        return self._total - _GATEWAY_BYTES - prompts - sum(self._promised.values())
 
     def promise(self, owner: object, size: int) -> None:
         self._promised[owner] = size

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 from llama_gateway.config import ModelSpec
 from llama_gateway.errors import GatewayError
@@ -14,14 +15,17 @@ from llama_gateway.serving.replica import Replica
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.page import ModelSnapshot
-from llama_supervisor.machine import Machine
+from llama_supervisor.machine import Machine, is_in_memory
 
 
 class Registry:
     def __init__(
         self, settings: Settings, machine: Machine, metrics: Metrics, socket_folder: str
     ) -> None:
-        self.budget = Budget(machine.memory)
+        self.prompt_folder = Path(socket_folder, "prompts")
+        self.prompt_folder.mkdir(mode=0o700, exist_ok=True)
+        in_memory = is_in_memory(self.prompt_folder.resolve())
+        self.budget = Budget(machine.memory, prompts_in_memory=in_memory)
         self.models: dict[str, Model] = {}  # These are loading or ready.
         self.serving: list[Model] = []  # These are ready.
         self.default: Model | None = None  # It serves the routes that no other model declares.
@@ -48,7 +52,8 @@ class Registry:
         names = {spec.name for spec in specs}
         staying = [model.plan for model in self.models.values() if model.name not in names]
         plans = plan_models(
-            specs, engines, staying, self._machine, self.budget.available, self._socket_path
+            *(specs, engines, staying, self._machine, self.budget.available),
+            *(self._socket_path, str(self.prompt_folder)),
         )
         new = dict(map(self._add_replica, plans))
         self._index()

@@ -22,6 +22,7 @@ _GATEWAY_FLAGS = ("--host", "--port", "--reuse-port", "--metrics", "--api-key", 
 _HIDDEN = (*SAGEMAKER_PREFIXES, ENGINE_PREFIX, "LLAMA_API_KEY", "AIP_", "LLAMA_SERVER_ROUTER_")
 # The engine zeroes its whole KV cache as it starts, which small pages make several times slower.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_SLOT_FLAGS = ("--slot-save-path", "--slot-prompt-similarity")
 _SPARE_THREADS = 4  # for health checks, scrapes and connections that are closing
 
 
@@ -31,12 +32,22 @@ def engine_environment(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def build_plan(
-    engine: ResolvedEngine, socket: str, defaults: Sequence[Choice], promised: int = 0
+    engine: ResolvedEngine,
+    socket: str,
+    prompt_folder: str,
+    defaults: Sequence[Choice],
+    promised: int = 0,
 ) -> EnginePlan:
     """`defaults` apply only where the user set nothing. `promised` is the engine's memory."""
     flags, files, api_keys = engine.flags, engine.files, engine.api_keys
     command = _Command(flags)
     command.offer(*defaults)
+    if saves_prompts := _can_save_prompts(engine):
+        why = "the engine would otherwise empty a slot before it is saved"
+        command.offer(
+            Choice("--slot-save-path", (prompt_folder,), "where prefilled prompts are saved"),
+            Choice("--no-cache-idle-slots", (), why),
+        )
     planned = EngineFlags(flags.options, command.given)
     slots = slot_count(planned)
     connections = 2 * slots + 16
@@ -70,12 +81,25 @@ def build_plan(
         api_keys=api_keys,
         slots=slots,
         context=context,
-        places_requests=slots > 1 and not shared and _can_choose_slot(planned),
+        places_requests=slots > 1 and not shared and _can_choose_slot(flags, planned),
+        saves_prompts=saves_prompts,
         memory=promised,
     )
 
 
-def _can_choose_slot(planned: EngineFlags) -> bool:
+def _can_save_prompts(engine: ResolvedEngine) -> bool:
+    flags, model = engine.flags, engine.files.model
+    caching = flags.get("--cache-prompt")
+    turned_off = flags.number("--cache-ram") == 0 or (caching is not None and not caching.on)
+    return (
+        "--slot-save-path" in flags.options
+        and not any(modes(flags, model))
+        and not any(map(flags.get, _SLOT_FLAGS))
+        and not turned_off
+    )
+
+
+def _can_choose_slot(user: EngineFlags, planned: EngineFlags) -> bool:
     """Whether the gateway can pick each request's slot without losing cached prompts.
 
     Only engines new enough to have --kv-unified-per-slot restore a cached prompt into a chosen
@@ -84,7 +108,7 @@ def _can_choose_slot(planned: EngineFlags) -> bool:
     return (
         "--kv-unified-per-slot" in planned.options
         and planned.number("--cache-ram") != 0
-        and not any(map(planned.get, ("--slot-save-path", "--slot-prompt-similarity")))
+        and not any(map(user.get, _SLOT_FLAGS))
     )
 
 
@@ -101,7 +125,8 @@ class _Command:
             if (option := self._options.by_name.get(choice.flag)) is None:
                 continue  # this engine is older than the flag
             if (own := self.given.get(option)) is None:
-                self.given[option] = Setting(option, "", choice.values, name=choice.flag)
+                on = choice.flag not in option.negations
+                self.given[option] = Setting(option, "", choice.values, on=on, name=choice.flag)
                 self._reasons[option] = choice.reason
             elif choice.flag == "--ctx-size":  # sizing multiplies the user's value by the slots
                 self.given[option] = replace(own, values=choice.values)

@@ -12,7 +12,7 @@ from llama_supervisor.plan import memory
 from llama_supervisor.plan.command import build_plan
 from llama_supervisor.plan.describe import capacity
 from llama_supervisor.plan.memory import MIB
-from llama_supervisor.plan.model_flags import model_choices
+from llama_supervisor.plan.model_flags import model_choices, modes
 from llama_supervisor.plan.slots import size_engine
 from llama_supervisor.plan.types import Choice, EnginePlan, ResolvedEngine
 
@@ -24,6 +24,7 @@ def plan_engines(
     sockets: Sequence[str],
     machine: Machine,
     available: int | None,
+    prompt_folder: str,
 ) -> list[EnginePlan]:
     """Plan each engine. Together they may use `available` bytes, or None if that is unknown."""
     shares = _divide_memory(engines, available)
@@ -39,8 +40,8 @@ def plan_engines(
         engines, sockets, _threads(engines, machine), shares, strict=True
     ):
         defaults = [*model_choices(engine), *threads, *sizing]
-        defaults += _gpu_layers(engine) + _fit(engine, sizing)
-        plans.append(build_plan(engine, socket, defaults, size))
+        defaults += _gpu_layers(engine) + _short_batch(engine) + _fit(engine, sizing)
+        plans.append(build_plan(engine, socket, prompt_folder, defaults, size))
         log.info("%s: %s", engine.name, capacity(plans[-1]))
     return plans
 
@@ -98,6 +99,16 @@ def _gpu_layers(engine: ResolvedEngine) -> list[Choice]:
     if "'auto'" in engine.binary.options["--gpu-layers"].help:
         return [Choice("--gpu-layers", ("auto",), "as many layers as fit run on the GPU")]
     return [Choice("--gpu-layers", ("999",), "all layers run on the GPU")]
+
+
+def _short_batch(engine: ResolvedEngine) -> list[Choice]:
+    """Every stream waits while a batch is prefilled, which takes seconds on a CPU."""
+    flags, files = engine.flags, engine.files
+    # Images, embeddings and drafted tokens cannot always be split over batches.
+    whole = files.projector or files.draft or flags.on("--spec-type")
+    if engine.gpu_memory or whole or any(modes(flags, files.model)) or flags.on("--ubatch-size"):
+        return []
+    return [Choice("--batch-size", ("256",), "a long prompt pauses other streams only briefly")]
 
 
 def _fit(engine: ResolvedEngine, sizing: Sequence[Choice]) -> list[Choice]:

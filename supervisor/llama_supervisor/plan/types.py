@@ -63,6 +63,7 @@ class EnginePlan:
     slots: int = 4
     context: int | None = None  # tokens that one request may use; None where the engine chooses
     places_requests: bool = False  # whether the gateway should choose each request's slot
+    saves_prompts: bool = False  # whether the gateway gave it a folder to save slots in
     memory: int = 0  # host bytes promised to this engine: its weights and what sizing gave it
 
     @property

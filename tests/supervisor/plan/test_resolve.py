@@ -39,7 +39,7 @@ def plans(tmp_path, resolved):
         engines = pickle.loads(pickle.dumps(resolve.resolve_engines(specs, str(engine))))
         assert "secret" not in repr(engines)
         sockets = [f"/s/{n}.sock" for n in range(len(specs))]
-        return plan_engines(engines, sockets, Machine(8, "", 16 << 30, ""), 15 << 30)
+        return plan_engines(engines, sockets, Machine(8, "", 16 << 30, ""), 15 << 30, "/s/prompts")
 
     return make
 
@@ -141,7 +141,7 @@ def test_the_serving_process_plans_without_heavy_libraries(tmp_path, resolved):
 import pickle, sys
 from llama_supervisor.machine import Machine
 from llama_supervisor.plan.size import plan_engines
-plan_engines(pickle.load(sys.stdin.buffer), ["s"], Machine(1, "", None, ""), None)
+plan_engines(pickle.load(sys.stdin.buffer), ["s"], Machine(1, "", None, ""), None, "p")
 print(*sys.modules)
 """
     output = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(engines))

@@ -21,7 +21,7 @@ def engine(main, arguments="", gpu=0, **companions):
 def plans(*engines, gib=24, cores=8, commands=0):
     machine = Machine(cores, "", int(gib * GIB), "")
     available = machine.memory - ((192 + 512 * commands) << 20)  # as the gateway computes it
-    return plan_engines(engines, ["s"] * len(engines), machine, available)
+    return plan_engines(engines, ["s"] * len(engines), machine, available, "/prompts")
 
 
 def plan(main, arguments="", gib=24, **more):
@@ -87,7 +87,7 @@ def test_a_plan_says_how_much_memory_it_was_promised():
     counted = 5 * GIB + 16 * 4096 * (128 << 10) + (number(made, "--cache-ram") << 20)
     assert counted < made.memory < counted + GIB // 2
     assert plan(model("mamba"), gib=24).memory == 24 * GIB - (192 << 20)
-    [unlimited] = plan_engines([engine(model())], ["s"], Machine(None, "", None, ""), None)
+    [unlimited] = plan_engines([engine(model())], ["s"], Machine(None, "", None, ""), None, "")
     assert 5 * GIB < unlimited.memory < 5.25 * GIB
 
 
@@ -223,3 +223,35 @@ def test_a_small_backend_gives_back_what_it_does_not_need():
 def test_engines_divide_the_cores(cores, arguments, expected):
     made = plans(engine(model()), engine(encoder(), arguments), cores=cores)
     assert [number(each, "--threads") for each in made] == expected
+
+
+@pytest.mark.parametrize(
+    ("main", "arguments", "saves", "places"),
+    [
+        (small_model(), "", True, True),
+        (small_model(), "--lora a", True, False),
+        (small_model(), "--slot-save-path /mine", False, False),
+        (small_model(), "--slot-prompt-similarity 0.5", False, False),
+        (small_model(), "--cache-ram 0", False, False),
+        (small_model(), "--no-cache-prompt", False, True),
+        (encoder(), "", False, False),
+    ],
+)
+def test_prompts_are_saved_unless_the_user_manages_them(main, arguments, saves, places):
+    made = plan(main, f"-c 2048 {arguments}")
+    assert (made.saves_prompts, made.places_requests) == (saves, places)
+    assert ("/prompts" in made.launch.argv) == saves
+    assert ("--no-cache-idle-slots" in made.launch.argv) == saves
+
+
+@pytest.mark.parametrize(
+    ("arguments", "more", "batch"),
+    [
+        ("", {}, 256),
+        ("-b 1024", {}, 1024),
+        ("", {"gpu": 24 * GIB}, None),
+        ("--spec-type ngram-mod", {}, None),
+    ],
+)
+def test_a_cpu_prefills_in_short_batches(arguments, more, batch):
+    assert number(plan(small_model(), arguments, **more), "--batch-size") == batch
