@@ -71,5 +71,14 @@ def unavailable(code: str, message: str) -> GatewayError:
     return GatewayError(503, code, message, retry_after=1)
 
 
+def deadline_exceeded() -> GatewayError:
+    return GatewayError(
+        504,
+        "deadline_exceeded",
+        "The answer was not ready by its deadline. Stream it, ask for fewer tokens, or "
+        "allow longer (the timeout= custom attribute, or LLAMA_GATEWAY_DEADLINE).",
+    )
+
+
 def shutting_down() -> GatewayError:
     return unavailable("shutting_down", "This server is shutting down. Send the request again.")

@@ -29,7 +29,8 @@ MESSAGES = {"messages": [{"role": "user", "content": "Hi"}]}
 CHAT = MESSAGES | {"max_tokens": 2, "temperature": 0}
 PROMPT = {"prompt": "1, 2, 3,", "max_tokens": 2, "temperature": 0}
 NATIVE = {"prompt": "1, 2, 3,", "n_predict": 2, "temperature": 0}
-RESPONSE = {"input": "Hi", "max_output_tokens": 2, "temperature": 0}
+# This answer must end by itself, since the release wrongly called a cut one "completed" too.
+RESPONSE = {"input": "Hi", "max_output_tokens": 20, "stop": ["!", "."], "temperature": 0}
 INPUTS = {"inputs": "1, 2, 3,", "parameters": {"max_new_tokens": 2}}
 DETAILS = {"inputs": "1, 2, 3,", "parameters": {"max_new_tokens": 2, "details": True}}
 RANKING = {"query": "Cats?", "documents": ["Oslo is cold.", "Cats eat fish."]}
@@ -259,7 +260,7 @@ def _sagemaker_commands(program, gateway):
 
 def _stop_under_streams(seen):
     """Each API has its own error event."""
-    endless = STREAM | {"ignore_eos": True}
+    endless = STREAM | {"ignore_eos": True, "stop": []}
     endless |= dict.fromkeys(["max_tokens", "n_predict", "max_output_tokens"], 900)
     bodies = {INVOKE: INPUTS | STREAM | {"parameters": {"max_new_tokens": 900, "ignore_eos": True}}}
     bodies |= {path: body | endless for path, body in GENERATORS.items()}

@@ -58,7 +58,8 @@ def test_a_begun_stream_ends_in_its_own_error_event_and_is_dropped(gateway, path
     gateway.wait_ready()
     body = chat(path, stream=True, fault="cut", at=2) | {"input": "hi", "max_tokens": 9}
     stream = finish(gateway.send("POST", path, body))
-    *tokens, last, nothing = stream.raw.split(b"\n\n")
+    *events, last, nothing = stream.raw.split(b"\n\n")
+    tokens = [event for event in events if b':"x"' in event]  # Other events open the answer.
     assert (len(tokens), nothing, stream.whole) == (2, b"", False)
     assert last.startswith(start)
     assert len(gateway.seen(path)) == 1

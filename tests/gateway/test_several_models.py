@@ -62,7 +62,7 @@ def test_killing_one_engine_leaves_the_others_stream_alone(gateway, tmp_path, ki
     gate.touch()
 
     stream = finish(connection, response)
-    assert stream.whole and stream.raw.count(b'"content":"x"') == 3
+    assert stream.whole and stream.raw.count(b':"x"') == 3
     assert [each["model"] for each in gateway.seen(name)] == [MODELS[spared]]
     assert gateway.engine(spared) == survivor
 

@@ -172,7 +172,7 @@ def _serve():
         return web.json_response({"model": model, "object": "list", "usage": usage, "data": data})
 
     async def handle(request):
-        if request.path in ("/v1/chat/completions", "/v1/messages", "/v1/responses"):
+        if request.path == "/v1/chat/completions":
             return await generate(request)
         if request.path == "/v1/embeddings" and embeds:
             return await embed(request)

@@ -1,15 +1,20 @@
 """The plain job: one request, checked and sent to one model."""
 
 from contextlib import aclosing
+from dataclasses import replace
 
 from llama_gateway.api import engine_errors, fields
 from llama_gateway.api.body import documents, multipart
-from llama_gateway.api.job import JSON, Job, Target
+from llama_gateway.api.job import JSON, Job, Target, own_reply
 from llama_gateway.api.media import attachments
 from llama_gateway.api.media.load import inline
+from llama_gateway.api.spec import Translation
 from llama_gateway.api.table import APIS
+from llama_gateway.api.translation.count import count_tokens
+from llama_gateway.api.translation.relay import collect, relay
+from llama_gateway.api.translation.tools_first import tools_first, wants_both
 from llama_gateway.api.workers import offload
-from llama_gateway.routes import Encoding
+from llama_gateway.routes import ROUTES, Api, Encoding
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Answer, Events, Reply, read_whole
 
@@ -17,6 +22,8 @@ from llama_gateway.serving.types import Answer, Events, Reply, read_whole
 async def forward(job: Job, target: Target, document: Document, body: bytes | None) -> Answer:
     """`body` is the document's text, if it has one. It is sent as it came unless it is mended."""
     features, finish = target.features, APIS[target.route.api].finish
+    if features.llama and (translation := APIS[target.route.api].translation):
+        return await _forward_as_chat(job, target, document, translation)
     if target.route.encoding is Encoding.FORM:
         form, content_type = await offload(job.size, multipart.from_json, document)
         job.reserve(len(form))
@@ -30,6 +37,36 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
         reply = await read_whole(job.open(target, body, document))
         return engine_errors.check_blame(await finish(job, target, document, reply))
     return pass_on(job, target, body, document, JSON)
+
+
+async def _forward_as_chat(
+    job: Job, target: Target, document: Document, translation: Translation
+) -> Answer:
+    fields.coerce_scalars(document)
+    builder = await offload(job.size, translation.to_chat, document)
+    chat = builder.chat
+    engine = replace(target, route=ROUTES["/v1/chat/completions"], dialect=APIS[Api.CHAT])
+    _, media = await offload(job.size, _adapt, engine, chat, None)
+    for each in media:  # An error must name the part as the caller wrote it.
+        each.place = builder.places.get(id(each.part), each.place)
+    if media:
+        await inline(job, media, target.features)
+    job.request.routed(target.model.name, target.route.path)  # The first route is the label.
+    job.headers.popall("Accept-Encoding", None)  # We read the answer ourselves.
+    if not target.route.queued:
+        count = await count_tokens(job, engine, chat)
+        return own_reply({"input_tokens": count} | translation.count_members)
+    if chat.get("stream"):
+        chat["stream_options"] = {"include_usage": True}
+
+    async def send(request: Document) -> Events:
+        return pass_on(job, engine, await job.serialize(request), request, JSON)
+
+    events = tools_first(send, chat) if wants_both(chat) else await send(chat)
+    writer = translation.writer(document, builder)
+    if chat.get("stream") and not document.get("stream"):
+        return await collect(events, writer, job.request.deadline)
+    return relay(events, writer)
 
 
 async def pass_on(

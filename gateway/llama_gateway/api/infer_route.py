@@ -11,6 +11,7 @@ from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Answer
 
 _KEYS = ("messages", "image", "images", "prompt", "input", "query", "inputs")
+_RESPONSES_KEYS = ("instructions", "max_output_tokens", "tools", "previous_response_id")
 _PATHS = {
     "messages": "/v1/chat/completions",
     "prompt": "/v1/completions",
@@ -30,6 +31,8 @@ async def answer_document(
         if key not in _PATHS:
             return await read_images(job, document)
         route = job.registry.route(_PATHS[key])
+        if key == "input" and _asks_for_a_response(document):
+            route = _generating_route(job) or route
     return await forward(job, resolve(job, route), document, body)
 
 
@@ -46,6 +49,21 @@ def _deciding_key(document: Document) -> str:
         "'inputs' (LMI and TGI), or name a route with route= in the custom attributes."
     )
     raise GatewayError(400, "unknown_shape", message)
+
+
+def _asks_for_a_response(document: Document) -> bool:
+    """Embeddings have an `input` too, so look for what only a Responses request can hold."""
+    match document:
+        case {"input": [{"role": _}, *_]} | {"text": dict()} | {"reasoning": dict()}:
+            return True
+    return any(map(document.get, _RESPONSES_KEYS)) or document.get("stream") is True
+
+
+def _generating_route(job: Job) -> Route | None:
+    """Where no model generates, such a field is only a spare column of a table to embed."""
+    route = job.registry.route("/v1/responses")
+    model = job.registry.model_for(route)
+    return route if model and model.features.generates else None
 
 
 def _has_documents(document: Document) -> bool:

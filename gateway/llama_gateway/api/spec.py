@@ -6,12 +6,23 @@ from dataclasses import dataclass
 
 from llama_gateway.api import openai
 from llama_gateway.api.job import Job, Target
+from llama_gateway.api.translation.builder import ChatBuilder
+from llama_gateway.api.translation.writer import Writer
 from llama_gateway.errors import GatewayError
 from llama_gateway.serving.dialect import Dialect, Document
 from llama_gateway.serving.types import Features, Reply
 from llama_gateway.serving.usage import Usage
 
 ADD_BACKEND = "declare a backend for it in the TOML file that LLAMA_GATEWAY_CONFIG names"
+
+
+@dataclass(frozen=True)
+class Translation:
+    """How an API is served by a chat call."""
+
+    to_chat: Callable[[Document], ChatBuilder]
+    writer: Callable[[Document, ChatBuilder], Writer]  # It is given the request and its chat form.
+    count_members: Document  # What the answer of its counting route holds beside the count.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,13 +32,15 @@ class ApiSpec(Dialect):
     closing: re.Pattern[bytes] = openai.CLOSING
     choice_of: Callable[[Document], int | None] = openai.choice_of
     has_media: bool = True  # Its bodies may hold images or audio for the gateway to load.
-    # The last three apply only to a llama-server, since another backend has its own rules.
+    # The rest apply only to a llama-server, since another backend has its own rules.
     # This one says what to configure if the model cannot serve the API.
     missing: Callable[[Features], str | None] = lambda features: None
     # This one mends a body in place or raises, and says whether it changed anything.
     check: Callable[[Document, Target], bool] = lambda document, target: False
     # This one works on the whole answer, once its slot is free.
     finish: Callable[[Job, Target, Document, Reply], Awaitable[Reply]] | None = None
+    # With this one, the engine is sent a chat call instead.
+    translation: Translation | None = None
 
 
 def needs_generator(features: Features) -> str | None:

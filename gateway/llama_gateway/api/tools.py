@@ -1,7 +1,7 @@
 """Honour `tool_choice`, or refuse it. The engine alone would answer in prose and say nothing."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from llama_gateway.errors import GatewayError, invalid
@@ -12,15 +12,7 @@ log = logging.getLogger(__name__)
 _REMEDY = "Serve a model trained for tools, or set SM_LLAMA_CPP_CHAT_TEMPLATE_FILE to its template."
 
 
-def _set_choice(document: Document, mode: str) -> None:
-    document["tool_choice"] = mode
-
-
-def apply_choice(
-    document: Document,
-    caps: Mapping[str, bool],
-    set_choice: Callable[[Document, str], None] = _set_choice,
-) -> bool:
+def apply_choice(document: Document, caps: Mapping[str, bool]) -> bool:
     """The engine knows only auto, none and required, so a named tool becomes the only one."""
     tools, choice = document.get("tools") or [], document.get("tool_choice")
     if not isinstance(tools, list):
@@ -41,8 +33,8 @@ def apply_choice(
         document["tools"] = [tool for tool in tools if _name(tool) in chosen]
     if choice is None:
         return False
-    set_choice(document, mode)
-    return bool(document["tool_choice"] != choice or (tools and "tools" not in document))
+    document["tool_choice"] = mode
+    return bool(mode != choice)
 
 
 def _read_choice(choice: Any) -> tuple[str, list[str]]:

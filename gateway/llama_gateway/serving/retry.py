@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from llama_gateway import sse
-from llama_gateway.errors import GatewayError
+from llama_gateway.errors import deadline_exceeded
 from llama_gateway.scheduling.grant import Grant
 from llama_gateway.scheduling.scheduler import fit
 from llama_gateway.scheduling.types import Outcome, Ticket
@@ -191,12 +191,7 @@ class RetryLoop:
         except TimeoutError:
             if self._attempt is None:
                 raise self._model.queue.scheduler.too_late() from None
-            raise GatewayError(
-                504,
-                "deadline_exceeded",
-                "The answer was not ready by its deadline. Stream it, ask for fewer tokens, or "
-                "allow longer (the timeout= custom attribute, or LLAMA_GATEWAY_DEADLINE).",
-            ) from None
+            raise deadline_exceeded() from None
 
     def _on_tokens(self, tokens: int, seconds: float | None) -> None:
         if self._grant:

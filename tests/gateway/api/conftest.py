@@ -31,6 +31,12 @@ async def echo(call):
     return reply({"path": call.route.path, "sent": call.document})
 
 
+async def chatting(call):
+    """Enough of an answer for the routes that are translated to chat."""
+    choice = {"message": {"role": "assistant", "content": "Hi"}, "finish_reason": "stop"}
+    return reply({"choices": [choice], "input_tokens": 1})
+
+
 @dataclass(eq=False)
 class Recorder:
     """`backend` returns a Reply, or a list of events."""
@@ -39,6 +45,7 @@ class Recorder:
     known: Features = field(default_factory=lambda: Features(2, True, vision=True, audio=True))
     calls: list = field(default_factory=list)
     budget: Budget = field(default_factory=lambda: Budget(None))
+    name: str = "main"
     running: int = 0
     most_running: int = 0
 

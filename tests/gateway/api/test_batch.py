@@ -40,11 +40,11 @@ async def test_each_record_gets_its_line(pipeline, content_type):
 
 
 async def test_openai_batch_records_keep_their_id_and_choose_their_route(pipeline):
-    good = {"custom_id": "a", "method": "POST", "url": "/v1/responses", "body": {"input": "x"}}
+    good = {"custom_id": "a", "method": "POST", "url": "/embeddings", "body": {"input": "x"}}
     bad = good | {"custom_id": "b", "body": {}}
     first, second = parsed(await pipeline.post(f"{json.dumps(good)}\n{json.dumps(bad)}".encode()))
     assert (first["custom_id"], first["error"]) == ("a", None)
-    assert first["response"]["body"]["path"] == "/v1/responses"
+    assert first["response"]["body"]["path"] == "/embeddings"
     assert (second["custom_id"], second["response"]["status_code"]) == ("b", 400)
     assert second["error"]["param"] == "input"
     assert parsed(await pipeline.post(good))[0]["custom_id"] == "a"

@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import ROUTES
 from llama_gateway.serving.types import Features, Head, Reply
-from tests.gateway.api.conftest import Recorder, reply
+from tests.gateway.api.conftest import Recorder, chatting, reply
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
 FORM = b'--x\r\nContent-Disposition: form-data; name="prompt"\r\n\r\n\xff\r\n--x--\r\n'
@@ -22,7 +22,7 @@ FORM = b'--x\r\nContent-Disposition: form-data; name="prompt"\r\n\r\n\xff\r\n--x
         ({"prompt": "a", "messages": None}, None, "/v1/completions"),
         ({"input": "a"}, None, "/v1/embeddings"),
         ({"query": "a", "documents": ["b"]}, None, "/v1/rerank"),
-        ({"input": "a"}, "/v1/responses", "/v1/responses"),
+        ({"input": "a"}, "/v1/audio/speech", "/v1/audio/speech"),
         ({"prompt": "a", "image": "b"}, "/v1/images/generations", "/v1/images/generations"),
     ],
 )
@@ -139,7 +139,7 @@ SHAPELESS = st.recursive(
 
 @given(st.dictionaries(WORDS, SHAPELESS, max_size=4), st.sampled_from(sorted(ROUTES)))
 async def test_any_object_is_sent_or_refused_as_the_callers_mistake(body, route):
-    pipeline = Recorder()
+    pipeline = Recorder(chatting)
     try:
         await pipeline.post(CHAT | body, route, direct=True)
     except GatewayError as error:

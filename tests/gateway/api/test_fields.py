@@ -1,26 +1,15 @@
 import json
-from types import SimpleNamespace
 
 import pytest
 
-from llama_gateway.api import engine_errors, fields, messages, tools
+from llama_gateway.api import engine_errors, fields, tools
 from llama_gateway.errors import GatewayError
-from llama_gateway.serving.types import Features, json_reply
+from llama_gateway.serving.types import json_reply
 
 ABLE = {"supports_tools": True, "supports_tool_calls": True}
 UNABLE = dict.fromkeys(ABLE, False)
 CHAT_TOOLS = [{"type": "function", "function": {"name": name}} for name in "ab"]
 FLAT_TOOLS = [{"name": name} for name in "ab"]
-
-
-def apply_choice(document, caps, anthropic):
-    if not anthropic:
-        return tools.apply_choice(document, caps)
-    target = SimpleNamespace(features=Features(1, template_caps=caps))
-    document["messages"] = [{"role": "user"}]
-    changed = messages.SPEC.check(document, target)
-    del document["messages"]
-    return changed
 
 
 def test_quoted_scalars_are_coerced():
@@ -63,30 +52,24 @@ def test_what_cannot_be_coerced_is_named(name, value):
 
 
 @pytest.mark.parametrize(
-    ("offered", "choice", "anthropic", "sent"),
+    ("offered", "choice", "sent"),
     [
-        (CHAT_TOOLS, {"type": "function", "function": {"name": "b"}}, False, "required"),
-        (FLAT_TOOLS, {"type": "function", "name": "b"}, False, "required"),
-        (FLAT_TOOLS, {"type": "tool", "name": "b"}, True, {"type": "any"}),
-        (CHAT_TOOLS, {"allowed_tools": {"mode": "auto", "tools": CHAT_TOOLS[1:]}}, False, "auto"),
+        (CHAT_TOOLS, {"type": "function", "function": {"name": "b"}}, "required"),
+        (FLAT_TOOLS, {"type": "function", "name": "b"}, "required"),
+        (FLAT_TOOLS, {"type": "tool", "name": "b"}, "required"),
+        (CHAT_TOOLS, {"allowed_tools": {"mode": "auto", "tools": CHAT_TOOLS[1:]}}, "auto"),
     ],
 )
-def test_a_named_tool_becomes_the_only_one(offered, choice, anthropic, sent):
+def test_a_named_tool_becomes_the_only_one(offered, choice, sent):
     document = {"tools": offered, "tool_choice": choice}
-    assert apply_choice(document, ABLE, anthropic=anthropic)
+    assert tools.apply_choice(document, ABLE)
     assert document == {"tools": offered[1:], "tool_choice": sent}
 
 
 @pytest.mark.parametrize("choice", [None, "auto", "none", "required"])
 def test_a_plain_choice_changes_nothing(choice):
     document = {"tools": CHAT_TOOLS, "tool_choice": choice}
-    assert not apply_choice(document, ABLE, anthropic=False)
-
-
-def test_anthropic_none_withholds_the_tools():
-    document = {"tools": FLAT_TOOLS, "tool_choice": {"type": "none"}}
-    assert apply_choice(document, ABLE, anthropic=True)
-    assert "tools" not in document
+    assert not tools.apply_choice(document, ABLE)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +85,7 @@ def test_anthropic_none_withholds_the_tools():
 )
 def test_a_choice_that_cannot_be_honoured_is_refused(offered, choice, caps, cause):
     with pytest.raises(GatewayError, match=cause):
-        apply_choice({"tools": offered, "tool_choice": choice}, caps, anthropic=False)
+        tools.apply_choice({"tools": offered, "tool_choice": choice}, caps)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from llama_gateway import limits
 from llama_gateway.api.media.download import download, is_public
 from llama_gateway.errors import GatewayError
 from llama_gateway.serving.types import Features
-from tests.gateway.api.conftest import Recorder, reply
+from tests.gateway.api.conftest import Recorder, chatting, reply
 from tests.support.pictures import b64, opened, swatch, tiff
 
 PNG_URI = f"data:image/png;base64,{b64(swatch())}"
@@ -55,7 +55,7 @@ CARRIERS = [
 @pytest.mark.parametrize("llama", [True, False])
 @pytest.mark.parametrize(("route", "carrier"), CARRIERS)
 async def test_no_url_reaches_a_backend(files, route, carrier, llama):
-    pipeline = Recorder(known=Features(1, llama, vision=True))
+    pipeline = Recorder(chatting, Features(1, llama, vision=True))
     body = carrier(str(files.make_url("/a.png")))
     with pytest.raises(GatewayError, match="ALLOW_PRIVATE_MEDIA"):
         await pipeline.post(body, route)

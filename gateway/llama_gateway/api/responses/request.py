@@ -1,0 +1,174 @@
+"""A Responses request as a chat request."""
+
+import logging
+from collections.abc import Iterator
+from typing import Any
+
+import orjson
+
+from llama_gateway.api import fields
+from llama_gateway.api.translation import parts, rules
+from llama_gateway.api.translation.builder import ChatBuilder
+from llama_gateway.api.translation.rules import AS_IN_CHAT, Rule, harmless, refused, renamed
+from llama_gateway.serving.dialect import Document
+
+log = logging.getLogger(__name__)
+
+_NOT_STORED = "Nothing is stored here. Send the whole conversation in 'input'."
+
+
+def to_chat(document: Document) -> ChatBuilder:
+    fields.check_input(document)
+    return rules.translate(document, FIELDS)
+
+
+def chat_name(function: Document) -> str:
+    """Chat has no namespaces, so a function's namespace becomes a part of its name."""
+    return "__".join(str(function[key]) for key in ("namespace", "name") if function.get(key))
+
+
+def functions(tools: Any, place: str = "tools") -> Iterator[Document]:
+    """Each function among `tools`, with the name of its namespace if it is in one."""
+    for here, tool in parts.each(tools or None, place):
+        match tool:
+            case {"type": "function", "name": str()}:
+                yield tool
+            case {"type": "function", "function": {"name": str()} as function}:
+                yield {"type": "function"} | function
+            case {"type": "namespace", "name": str(name), "tools": members}:
+                yield from (f | {"namespace": name} for f in functions(members, f"{here}.tools"))
+            case _ if not is_web_search(tool):
+                raise parts.unreadable(tool, here, "tools of the type 'function', with a 'name'")
+
+
+def is_web_search(tool: Any) -> bool:
+    return isinstance(tool, dict) and str(tool.get("type")).startswith("web_search")
+
+
+def _instructions(builder: ChatBuilder, value: Any, name: str) -> None:
+    builder.add_content("system", value, name)
+
+
+def _input(builder: ChatBuilder, value: Any, name: str) -> None:
+    if not isinstance(value, list):
+        _add_item(builder, value, name)
+        return
+    for place, item in parts.each(value, name):
+        _add_item(builder, item, place)
+
+
+def _add_item(builder: ChatBuilder, item: Any, place: str) -> None:
+    match item:
+        case str() | {"type": "input_text" | "input_image" | "input_file"}:
+            builder.add_content("user", item, place)
+        case {"type": "function_call", "name": str(), "arguments": arguments}:
+            builder.add_call(item.get("call_id"), chat_name(item), _as_text(arguments))
+        case {"output": output} if item.get("type") in (None, "function_call_output"):
+            content = output if _holds_parts(output) else _as_text(output)
+            builder.add_result(item.get("call_id"), content, f"{place}.output")
+        case {"type": "reasoning"}:
+            key = "content" if item.get("content") else "summary"
+            for here, part in parts.each(item.get(key), f"{place}.{key}"):
+                builder.add_reasoning(_as_text(parts.as_object(part, here).get("text")))
+        case {"type": "item_reference"}:
+            raise parts.unsupported(place, _NOT_STORED)
+        case {"role": _} if item.get("type") in (None, "message"):
+            builder.add_message(item, place)
+        case _:
+            wanted = "messages with a 'role', reasoning, function calls and their outputs"
+            raise parts.unreadable(item, place, wanted)
+
+
+def _holds_parts(output: Any) -> bool:
+    """A tool may also have returned a list of its own data, which nobody made into a string."""
+    return isinstance(output, list) and all(type(p) is dict and "type" in p for p in output)
+
+
+def _as_text(value: Any) -> str:
+    return (value or "") if isinstance(value, str | None) else orjson.dumps(value).decode()
+
+
+def _tools(builder: ChatBuilder, value: Any, name: str) -> None:
+    for function in functions(value):
+        builder.add_tool(
+            chat_name(function), function.get("description"), function.get("parameters")
+        )
+    # Coding agents offer a search beside their functions in every request, needed or not.
+    if any(map(is_web_search, value)):
+        if "tools" not in builder.chat:
+            raise parts.unsupported(name, "There is no 'web_search' here. Offer a function for it.")
+        log.warning("A request offers web_search beside its functions. It is left out.")
+
+
+def _tool_choice(builder: ChatBuilder, value: Any, name: str) -> None:
+    match value:
+        case {"type": "function", "name": str()}:
+            value = {"type": "function", "function": {"name": chat_name(value)}}
+        case {"type": "allowed_tools", "tools": list(allowed)}:
+            named = [{"name": chat_name(f)} for f in functions(allowed, f"{name}.tools")]
+            value = {"mode": value.get("mode") or "auto", "tools": named}
+    builder.chat[name] = value
+
+
+def _format(builder: ChatBuilder, value: Any, name: str) -> None:
+    match value:
+        case {"type": "text"}:
+            pass
+        case {"type": "json_object"}:
+            builder.chat["response_format"] = value
+        case {"schema": schema} | {"json_schema": {"schema": schema}}:
+            builder.require_schema(schema, name)
+        case _:
+            raise parts.unreadable(value, name, "text, json_object, or json_schema with a 'schema'")
+
+
+def _reasoning_context(builder: ChatBuilder, value: Any, name: str) -> None:
+    if value == "current_turn":
+        asked = max((n for n, turn in enumerate(builder.turns) if turn.role == "user"), default=0)
+        for turn in builder.turns[:asked]:
+            turn.reasoning.clear()
+
+
+def _include(builder: ChatBuilder, value: Any, name: str) -> None:
+    if any(item == "message.output_text.logprobs" for _, item in parts.each(value, name)):
+        # The engine gives no probability at all unless it is asked for one alternative or more.
+        builder.chat |= {"logprobs": True, "top_logprobs": 1}
+
+
+def _top_logprobs(builder: ChatBuilder, value: Any, name: str) -> None:
+    if value:
+        builder.chat |= {"logprobs": True, name: value}
+
+
+_HINT = harmless("It is a hint to OpenAI's own models.")
+_WHOLE_REASONING = harmless("The reasoning is given in full, as the item's `content`.")
+_NEVER_CUT = harmless("An input that is too long gets a 400, and is never shortened.")
+
+FIELDS: dict[str, Rule] = {
+    **dict.fromkeys(["previous_response_id", "conversation"], refused(_NOT_STORED)),
+    "prompt": refused("No prompts are stored here. Send the text in 'instructions'."),
+    "moderation": refused("No moderation model runs here. Leave this out."),
+    **dict.fromkeys(["n", "n_cmpl"], rules.ONE_ANSWER),
+    "instructions": Rule("The start of the system message.", _instructions),
+    "input": Rule("Messages, reasoning, function calls and their outputs.", _input),
+    "tools": Rule("Functions, also in namespaces. See [Tools](#tools).", _tools),
+    "tool_choice": Rule("A mode, a function or `allowed_tools`.", _tool_choice),
+    "text.format": Rule("`json_schema` and `json_object` are enforced.", _format),
+    "max_output_tokens": renamed("max_tokens"),
+    "reasoning.effort": renamed("reasoning_effort"),
+    "reasoning.context": Rule("`current_turn` drops earlier reasoning.", _reasoning_context),
+    "include": Rule("`message.output_text.logprobs` gives log probabilities.", _include),
+    "top_logprobs": Rule("That many alternatives for each token.", _top_logprobs),
+    **dict.fromkeys(["safety_identifier", "user"], renamed("user")),
+    **dict.fromkeys(["model", "stream", "temperature", "top_p", "parallel_tool_calls"], AS_IN_CHAT),
+    "metadata": harmless("The answer repeats it."),
+    **dict.fromkeys(["store", "background"], harmless("The answer is sent at once, and not kept.")),
+    **dict.fromkeys(["truncation", "context_management"], _NEVER_CUT),
+    **dict.fromkeys(["reasoning.summary", "reasoning.generate_summary"], _WHOLE_REASONING),
+    **dict.fromkeys(["text.verbosity", "personality", "image"], _HINT),
+    **dict.fromkeys(["reasoning.mode", "reasoning.experimental"], _HINT),
+    **dict.fromkeys(["prompt_cache_key", "prompt_cache_options"], rules.CACHING),
+    "prompt_cache_retention": rules.CACHING,
+    **dict.fromkeys(["access_programs", "background_options", "max_tool_calls"], rules.HOSTED),
+    **dict.fromkeys(["service_tier", "storage_routing", "stream_options"], rules.HOSTED),
+}

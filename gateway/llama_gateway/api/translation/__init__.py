@@ -1,0 +1,1 @@
+"""What Responses and Messages share in becoming chat calls, which gives them all that chat has."""
