@@ -55,6 +55,7 @@ def demand_of(dialect: Dialect, document: Document | None, context: int = 0) -> 
     check_length("The prompt", chars // slots, context)
     # Equal text around different images, or under different adapters, shares no cache.
     cacheable = not media and document.get("cache_prompt") is not False
+    adapter = "" if (lora := document.get("lora")) is None else repr(lora)
     return Demand(
         slots=slots,
         choices=choices,
@@ -63,7 +64,9 @@ def demand_of(dialect: Dialect, document: Document | None, context: int = 0) -> 
         exhaustive=document.get("ignore_eos") is True,
         media=media,
         text=text,
-        prefix=prefix_of(text, repr(document.get("lora"))) if cacheable else (),
+        adapter=adapter,
+        cacheable=cacheable,
+        prefix=prefix_of(text, adapter) if cacheable else (),
         placeable=dialect.extensible and slots == 1 and "id_slot" not in document,
     )
 

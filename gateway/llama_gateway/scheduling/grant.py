@@ -6,7 +6,7 @@ from llama_gateway.scheduling.types import Isolation, Ticket
 
 
 class Grant:
-    """Only the scheduler writes it. Others read `ticket`, `started`, `refusal` and `id_slot`."""
+    """Only the scheduler writes it. Others read `ticket`, `started`, `refusal` and its slot."""
 
     def __init__(self, ticket: Ticket) -> None:
         self.ticket, self.demand = ticket, ticket.demand
@@ -17,6 +17,8 @@ class Grant:
         self.cached = 0  # The prompt tokens that it is expected to find in its slot.
         self.slot: Slot | None = None
         self.placed = False  # The engine is told to use `slot`. Otherwise `slot` is a guess.
+        self.slot_text = ""  # The prompt that its named slot held, if that is of use to it.
+        self.reserved = 0  # Its tokens of a shared cache.
         self.first_token: float | None = None
         self.last_token = 0.0
         self.generated = 0  # An estimate, until the engine gives its own count at release.

@@ -20,6 +20,7 @@ def choose(
     tracker: Tracker,
     caller_timeout: float,
     now: float,
+    copies_prompts: bool,
 ) -> Grant | None:
     """Return None if every candidate does better to wait for a slot that holds its prefix."""
     oldest = waiting[0]
@@ -38,9 +39,9 @@ def choose(
     followers: dict[Grant, int] = {}
     step_cost = _step_cost(tracker.throughput(now)) if running else 0
     for grant in candidates:
-        grant.cached = slots.cached_tokens(grant.demand.prefix)
+        grant.cached = max(slots.cached_tokens(grant.demand.prefix), grant.ticket.stored)
         rank = (not grant.ticket.bulk, grant.cached > 0)
-        if _should_follow(grant, running, followers, tracker, step_cost):
+        if not copies_prompts and _should_follow(grant, running, followers, tracker, step_cost):
             continue
         if best is None or rank > best_rank:
             best, best_rank = grant, rank

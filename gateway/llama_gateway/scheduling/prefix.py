@@ -31,3 +31,15 @@ def shared_tokens(one: Prefix, other: Prefix) -> int:
 def most_shared_tokens(one: Prefix, other: Prefix) -> int:
     """An upper bound, since two prompts may agree almost up to the next cut."""
     return int(shared_tokens(one, other) * _GROWTH)
+
+
+def common_length(one: str, other: str) -> int:
+    """The number of characters with which both texts begin."""
+    low, high = 0, min(len(one), len(other))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if one.startswith(other[low:middle], low):
+            low = middle
+        else:
+            high = middle - 1
+    return low

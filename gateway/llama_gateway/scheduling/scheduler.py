@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from llama_gateway.errors import GatewayError
+from llama_gateway.scheduling import reservations
 from llama_gateway.scheduling.caller_timeout import CallerTimeout
 from llama_gateway.scheduling.forecast import Forecast
 from llama_gateway.scheduling.grant import Grant
@@ -19,7 +20,6 @@ from llama_gateway.scheduling.slots import Slots
 from llama_gateway.scheduling.tracker import Tracker
 from llama_gateway.scheduling.types import Capacity, Demand, Isolation, Outcome, Ticket
 
-_UNKNOWN_ANSWER = 256  # A request without max_tokens reserves at least this many tokens.
 _ISOLATION_SECONDS = 0.5  # Brief isolation lasts this long after the first token.
 _TOTAL_ISOLATION_SECONDS = 2  # All replays of one crash share this, as the backend is nearly idle.
 _QUIET_SECONDS = 2  # After this long, an idle engine has dropped every abandoned request.
@@ -70,6 +70,11 @@ class Scheduler:
         )
         self.tick()
 
+    def adjust(self, capacity: Capacity) -> None:
+        """Change `placing` or `copies_prompts` for the engine that is running."""
+        self.capacity = capacity
+        self.tick()
+
     def pause(self) -> None:
         self._open, self.wake_at = False, None
 
@@ -93,12 +98,17 @@ class Scheduler:
             raise grant.refusal
         return grant
 
-    def progress(self, grant: Grant, tokens: int) -> None:
-        """Count tokens that have just arrived. The first call marks the first token."""
+    def restored(self, grant: Grant, tokens: int) -> None:
+        """Its own prefill starts now, and this many tokens of its prompt are in its slot."""
+        grant.cached = tokens
+
+    def progress(self, grant: Grant, tokens: int) -> bool:
+        """Count tokens that have just arrived. False means that it must leave a shared cache."""
         grant.last_token = now = self._clock()
         grant.generated += tokens
         if grant.first_token is None:
             grant.first_token = now
+        return reservations.grow(grant, self.running, self.capacity, now)
 
     def release(
         self,
@@ -125,7 +135,7 @@ class Scheduler:
             self._lingering |= grant.may_linger
             if grant.slot:
                 held = grant.demand if grant.generated else Demand()
-                self._slots.give_back(grant.slot, held.text, held.prefix)
+                self._slots.give_back(grant.slot, held.text, held.prefix, held.adapter)
         elif grant in self.waiting:
             self.waiting.remove(grant)
         self.tick()
@@ -135,7 +145,10 @@ class Scheduler:
         now, self.wake_at = self._clock(), None
         while self._open and self.waiting and self._slots_in_use() < self.capacity.slots:
             timeout = self._caller_timeout.seconds(now)
-            grant = choose(self.waiting, self.running, self._slots, self._tracker, timeout, now)
+            copies = self.capacity.copies_prompts
+            grant = choose(
+                self.waiting, self.running, self._slots, self._tracker, timeout, now, copies
+            )
             if grant and grant.ticket.deadline and self._forecast(now).misses_deadline(grant):
                 self._refuse(grant, self.too_late())
             elif grant and self._may_start(grant, timeout, now):
@@ -176,7 +189,9 @@ class Scheduler:
         grant.placed = self.capacity.placing and grant.demand.placeable and known
         demand, slots = grant.demand, self._slots
         grant.slot = slots.place(demand.text) if grant.placed else slots.guess(demand.prefix)
-        grant.started = now
+        if grant.placed and grant.slot and grant.slot.adapter == demand.adapter:
+            grant.slot_text = grant.slot.text
+        grant.started, grant.reserved = now, self._reservation(grant)
         self._tracker.starts(grant)
         self.running.add(grant)
 
@@ -192,8 +207,7 @@ class Scheduler:
             return False
         if grant.isolated and not all(each.isolated for each in self.running):
             return False
-        room = self.capacity.shared_tokens
-        if room and sum(map(self._reserved, (grant, *self.running))) > room:
+        if not reservations.has_room(self._reservation(grant), self.running, self.capacity):
             return False
         if not self._caller_timeout.is_widespread():
             caller_timeout = 0
@@ -203,14 +217,8 @@ class Scheduler:
             or forecast.would_be_abandoned(grant, caller_timeout)
         )
 
-    def _reserved(self, grant: Grant) -> int:
-        demand, context = grant.demand, self.capacity.context
-        answer = demand.limit
-        if answer is None:
-            grown = grant.generated * 3 // 2
-            answer = max(_UNKNOWN_ANSWER, self._tracker.lengths.longest(), grown)
-        answer = max(answer, grant.ticket.least_answer)
-        return min(demand.prompt + answer * demand.slots, context * demand.slots)
+    def _reservation(self, grant: Grant) -> int:
+        return reservations.first_reservation(grant, self.capacity, self._tracker.lengths.longest())
 
     def _slots_in_use(self) -> int:
         return sum(grant.demand.slots for grant in self.running)
@@ -219,7 +227,7 @@ class Scheduler:
         return Forecast(self._tracker, self.running, self.capacity.slots, now)
 
     def _check_deadline(self, grant: Grant, allowed: float, now: float) -> None:
-        grant.cached = self._slots.cached_tokens(grant.demand.prefix)
+        grant.cached = max(self._slots.cached_tokens(grant.demand.prefix), grant.ticket.stored)
         recent_rejections = sum(now - moment < allowed for moment in self._rejections)
         if self._forecast(now).seconds_in_line(grant, self.waiting, recent_rejections) > allowed:
             self._rejections.append(now)

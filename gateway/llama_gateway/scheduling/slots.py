@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from operator import attrgetter
 
-from llama_gateway.scheduling.prefix import Prefix, shared_tokens
+from llama_gateway.scheduling.prefix import Prefix, common_length, shared_tokens
 
 _WORTH_A_GAP = 64  # The characters of cached prompt that justify skipping a lower slot.
 
@@ -13,6 +13,7 @@ class Slot:
     number: int
     text: str = ""
     prefix: Prefix = ()
+    adapter: str = ""
 
 
 class Slots:
@@ -39,28 +40,17 @@ class Slots:
         best, clearly_more = None, ""
         for slot in sorted(self._idle, key=attrgetter("number")):
             if slot.text.startswith(clearly_more):
-                best, needed = slot, _common_length(slot.text, text) + _WORTH_A_GAP
+                best, needed = slot, common_length(slot.text, text) + _WORTH_A_GAP
                 if needed > len(text):
                     break
                 clearly_more = text[:needed]
         return self._take(best)
 
-    def give_back(self, slot: Slot, text: str, prefix: Prefix) -> None:
-        slot.text, slot.prefix = text, prefix
+    def give_back(self, slot: Slot, text: str, prefix: Prefix, adapter: str) -> None:
+        slot.text, slot.prefix, slot.adapter = text, prefix, adapter
         self._idle.append(slot)
 
     def _take(self, slot: Slot | None) -> Slot | None:
         if slot:
             self._idle.remove(slot)
         return slot
-
-
-def _common_length(one: str, other: str) -> int:
-    low, high = 0, min(len(one), len(other))
-    while low < high:
-        middle = (low + high + 1) // 2
-        if one.startswith(other[low:middle], low):
-            low = middle
-        else:
-            high = middle - 1
-    return low

@@ -13,6 +13,7 @@ class Capacity:
     context: int = 0  # The tokens that one request may hold, or 0 if that is unknown.
     shared_tokens: int | None = None  # The size of the KV cache, where the slots share one.
     placing: bool = False  # Whether the gateway chooses each request's slot.
+    copies_prompts: bool = False  # Whether a prefilled prompt can be copied to another slot.
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,9 @@ class Demand:
     limit: int | None = 0  # The most tokens that each slot may generate. None is unlimited.
     exhaustive: bool = False  # It will generate all of `limit`.
     media: int = 0  # Images and clips.
-    text: str = ""
+    text: str = ""  # Its prompts, in the order of a chat template.
+    adapter: str = ""  # Equal prompts share no cache under different LoRA adapters.
+    cacheable: bool = False  # It has no media, and allows the use of a cached prompt.
     prefix: tuple[int, ...] = ()  # From `prefix_of`. Empty if it can share no cached prompt.
     placeable: bool = False  # The gateway can tell the engine which slot to use.
 
@@ -50,7 +53,8 @@ class Ticket:
     bulk: bool = False  # One item of a batch, which yields to other callers.
     accepted: bool = False  # It was let in before, so a full queue does not refuse it.
     isolation: Isolation = Isolation.NONE
-    least_answer: int = 0  # Tokens to reserve at least, after it overflowed a shared cache.
+    least_answer: int = 0  # Tokens to reserve at least, after it outgrew a shared cache.
+    stored: int = 0  # The tokens of its prompt that can be restored instead of prefilled.
 
 
 class Outcome(Enum):

@@ -23,6 +23,10 @@ class Queue:
         self.scheduler.open(capacity)
         self._set_timer()
 
+    def adjust(self, capacity: Capacity) -> None:
+        self.scheduler.adjust(capacity)
+        self._set_timer()
+
     def pause(self) -> None:
         self._unpaused.clear()
         self.scheduler.pause()

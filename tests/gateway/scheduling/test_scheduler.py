@@ -121,8 +121,12 @@ def test_an_unlimited_answer_reserves_an_estimate_that_grows(desk):
     desk.open(4, shared=1000)
     first, second = desk.add(max_tokens=None), desk.add(max_tokens=None)
     assert desk.running == {first, second}
-    desk.write(first, 400)
+    desk.write(first, 1)
+    desk.now += 4
+    assert desk.scheduler.progress(first, 440)
     assert desk.add(max_tokens=None) not in desk.running
+    assert not desk.scheduler.progress(first, 250)
+    assert desk.scheduler.progress(second, 1)
 
 
 def test_one_request_per_document_prefills_and_the_rest_follow_it(desk):
