@@ -1,1 +1,5 @@
-"""A load generator, and the runs that measure the gateway beside nginx."""
+"""Benchmarks that start their own servers. See README.md."""
+
+from pathlib import Path
+
+RESULTS = Path(__file__).with_name("results")

@@ -2,6 +2,7 @@
 
 import http.client
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -18,7 +19,9 @@ import orjson
 import psutil
 
 MB = 1e6
+GATEWAY_PROGRAM = str(Path(sys.executable).with_name("llama-gateway"))
 _MODEL_SETTINGS = ("SM_LLAMA", "LLAMA_ARG_", "LLAMA_API_KEY", "SAGEMAKER_", "HF_MODEL_ID")
+_PREFILLED = re.compile(rb"^llamacpp[:_]prompt_tokens_total\S* (\S+)", re.MULTILINE)
 _START_SECONDS = 600  # the first start may install the engine and convert the model
 
 
@@ -37,20 +40,33 @@ class Server:
     log: Path
     started: float = field(default_factory=time.perf_counter)
     upstream: "Server | None" = None  # nginx's engine
+    health: str = "/health"
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
-    def status(self, path: str = "/health") -> int | None:
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=5)
+    def call(self, path: str, body: object = None, timeout: float = 5) -> tuple[int | None, bytes]:
+        """GET, or POST if there is a body. The status is None when nothing answers."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=timeout)
         try:
-            connection.request("GET", path)
-            return connection.getresponse().status
+            data = None if body is None else orjson.dumps(body)
+            connection.request("POST" if data else "GET", path, data)
+            response = connection.getresponse()
+            return response.status, response.read()
         except OSError:
-            return None
+            return None, b""
         finally:
             connection.close()
+
+    def status(self, path: str | None = None) -> int | None:
+        return self.call(path or self.health)[0]
+
+    def prefilled_tokens(self) -> int | None:
+        """The engine's own count, which includes what a front prefills for itself."""
+        status, page = self.call("/metrics")
+        counts = _PREFILLED.findall(page) if status == 200 else []
+        return round(sum(map(float, counts))) if counts else None
 
     def wait_ready(self) -> float:
         """Return the seconds since the start."""
@@ -65,12 +81,12 @@ class Server:
         return time.perf_counter() - first.started
 
     def engine(self) -> psutil.Process | None:
-        """The engine behind this front, while there is one."""
+        """The engine behind this front, while there is one. Ollama calls it a runner."""
         if self.upstream:
             return self.upstream.process
         for child in self.process.children():
             with suppress(psutil.Error):
-                if any(argument.endswith(".sock") for argument in child.cmdline()):
+                if any(word.endswith(".sock") or word == "runner" for word in child.cmdline()):
                     return child
         return None
 
@@ -119,7 +135,7 @@ def free_port() -> int:
 
 
 @contextmanager
-def _running(command: Command, port: int, grace: float) -> Iterator[Server]:
+def running(command: Command, port: int, grace: float) -> Iterator[Server]:
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         started = time.perf_counter()
         process = psutil.Popen(
@@ -141,9 +157,10 @@ def gateway(
     arguments: Sequence[str], env: Mapping[str, str], wrapper: Sequence[str] = ()
 ) -> Iterator[Server]:
     port = free_port()
-    program = str(Path(sys.executable).with_name("llama-gateway"))
     own = environment(LLAMA_GATEWAY_HOST="127.0.0.1", SAGEMAKER_BIND_TO_PORT=str(port))
-    with _running(Command([*wrapper, program, "serve", *arguments], own | {**env}), port, 5) as it:
+    with running(
+        Command([*wrapper, GATEWAY_PROGRAM, "serve", *arguments], own | {**env}), port, 5
+    ) as it:
         yield it
 
 
@@ -151,7 +168,7 @@ def gateway(
 def engine(command: Command, port: int | None = None) -> Iterator[Server]:
     port = port or free_port()
     argv = [*command.argv, "--host", "127.0.0.1", "--port", str(port)]
-    with _running(Command(argv, command.env), port, 0) as server:
+    with running(Command(argv, command.env), port, 0) as server:
         yield server
 
 
@@ -170,7 +187,7 @@ def nginx(command: Command, wrapper: Sequence[str] = ()) -> Iterator[Server]:
         template = Path(__file__).with_name("nginx.conf").read_text()
         (folder / "nginx.conf").write_text(template % {"port": port, "engine": upstream.url})
         argv = [*wrapper, program, "-p", str(folder), "-c", "nginx.conf", "-e", "stderr"]
-        server = stack.enter_context(_running(Command(argv, environment()), port, 5))
+        server = stack.enter_context(running(Command(argv, environment()), port, 5))
         server.upstream = upstream
         yield server
 

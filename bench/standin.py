@@ -14,7 +14,7 @@ import orjson
 import uvloop
 from aiohttp import web
 
-from bench.prompts import Body
+from llama_gateway.tools.load.prompts import Body
 
 _SLOTS = 16
 _HEAD = {
@@ -40,7 +40,8 @@ _PAGES: dict[str, Body] = {
 def install(folder: Path, real_engine: str) -> Path:
     """Write an executable for LLAMA_GATEWAY_ENGINE. The real one answers --help and the like."""
     root = Path(__file__).parent.parent
-    serve = shlex.join(["env", f"PYTHONPATH={root}", sys.executable, "-m", "bench.standin"])
+    paths = ":".join(str(each) for each in (root, root / "gateway", root / "supervisor"))
+    serve = shlex.join(["env", f"PYTHONPATH={paths}", sys.executable, "-m", "bench.standin"])
     path = folder / "llama-server"
     path.write_text(
         "#!/bin/sh\n"

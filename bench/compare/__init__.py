@@ -1,1 +1,1 @@
-"""The gateway beside nginx, on the same engine, model and settings."""
+"""The gateway beside nginx and Ollama, on the same model and settings."""

@@ -1,22 +1,28 @@
 """The servers that are compared, all started from the same user settings."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from bench import servers, standin
+from bench import models, ollama, servers, standin
+from bench.compare import release
+from bench.limits.cap import memory_cap
 from bench.servers import Command, Server
 from tests.support.real_models import chat_model
 
 NGINX = "nginx"  # as AWS ships it
+OLLAMA = "ollama"
 FLAGS = "flags"  # nginx, with the engine's flags as the gateway chose them
+RELEASE = "release"  # an earlier commit of the gateway
 GATEWAY = "gateway"
+TUNED = "tuned"  # the gateway, with the settings that `tune` found
 DEADLINE = "deadline"  # the gateway, told how long callers wait
 BARE = "bare"  # the engine, with nothing in front
-COLUMNS = (NGINX, FLAGS, GATEWAY, DEADLINE, BARE)
+CEILING = "ceiling"  # the engine's batches, with no server at all
+COLUMNS = (NGINX, OLLAMA, FLAGS, RELEASE, GATEWAY, TUNED, DEADLINE, BARE, CEILING)
 
 PATIENCE = 6  # seconds, of a caller in the overload
 
@@ -29,6 +35,7 @@ class Setup:
     settings: tuple[tuple[str, str], ...] = (("CTX_SIZE", "4096"),)  # SM_LLAMA_CPP_*
     one_cpu: bool = False
     stand_in: bool = False
+    memory: int | None = None  # the container's limit, in bytes
 
     def flags(self) -> list[str]:
         """The settings as AWS's entrypoint passes them on."""
@@ -43,45 +50,62 @@ class Lab:
     scratch: Path
     gateway_arguments: Sequence[str] = ()
     gateway_env: Mapping[str, str] = field(default_factory=dict)
+    release: str = ""  # a commit
+    ollama: str = "ollama"
+    contained: bool = True  # whether a setup's memory limit is a real cgroup
     _chosen: dict[Setup, Command] = field(default_factory=dict)
 
-    @cached_property
-    def engine(self) -> str:
-        """The llama-server that the gateway finds, which every column then runs."""
-        return self.chosen(Setup()).argv[0]
+    @contextmanager
+    def start(
+        self, column: str, setup: Setup, tuned: Mapping[str, str] | None = None
+    ) -> Iterator[Server]:
+        with self.container(setup) as wrapper, self._server(column, setup, wrapper, tuned) as it:
+            yield it
 
-    def chosen(self, setup: Setup) -> Command:
+    @contextmanager
+    def container(self, setup: Setup) -> Iterator[list[str]]:
+        """Yield the words that put a command under the setup's limits."""
+        wrapper = ["taskset", "-c", str(max(os.sched_getaffinity(0)))] if setup.one_cpu else []
+        if setup.memory and self.contained:
+            with memory_cap(setup.memory) as cap:
+                yield [*cap.wrapper, *wrapper]
+        else:
+            yield wrapper
+
+    def env(self, setup: Setup) -> dict[str, str]:
+        """The variables that give a gateway this setup."""
+        settings = {"MODEL": str(setup.model()), **dict(setup.settings)}
+        env = {f"SM_LLAMA_CPP_{name}": value for name, value in settings.items()}
+        if setup.memory and not self.contained:
+            env["LLAMA_GATEWAY_MEMORY"] = f"{setup.memory >> 20}MiB"
+        return {**env, **self.gateway_env, "LLAMA_GATEWAY_ENGINE": self._program(setup)}
+
+    def _server(
+        self, column: str, setup: Setup, wrapper: list[str], tuned: Mapping[str, str] | None
+    ) -> AbstractContextManager[Server]:
+        if column == OLLAMA:
+            return ollama.serving(ollama.find(self.ollama), setup.model(), wrapper)
+        if column == FLAGS:
+            return servers.nginx(self._chosen_command(setup, wrapper), wrapper)
+        if column in (NGINX, BARE):
+            shipped = Command([self._program(setup), *setup.flags()], servers.environment())
+            return servers.engine(shipped) if column == BARE else servers.nginx(shipped, wrapper)
+        env = {**self.env(setup), **(tuned or {})}
+        if column == DEADLINE:
+            env["LLAMA_GATEWAY_DEADLINE"] = str(PATIENCE)
+        if column == RELEASE:
+            env["PYTHONPATH"] = release.python_path(self.release)
+        return servers.gateway(self.gateway_arguments, env, wrapper)
+
+    def _chosen_command(self, setup: Setup, wrapper: list[str]) -> Command:
         if setup not in self._chosen:
-            self._chosen[setup] = servers.engine_command(
-                self.gateway_arguments, self._env(setup), _wrapper(setup)
-            )
+            env = self.env(setup)
+            self._chosen[setup] = servers.engine_command(self.gateway_arguments, env, wrapper)
         return self._chosen[setup]
 
-    def start(self, column: str, setup: Setup) -> AbstractContextManager[Server]:
-        wrapper = _wrapper(setup)
-        if column in (GATEWAY, DEADLINE):
-            deadline = {"LLAMA_GATEWAY_DEADLINE": str(PATIENCE)} if column == DEADLINE else {}
-            return servers.gateway(self.gateway_arguments, self._env(setup) | deadline, wrapper)
-        if column == FLAGS:
-            return servers.nginx(self.chosen(setup), wrapper)
-        shipped = self.shipped(setup)
-        return servers.engine(shipped) if column == BARE else servers.nginx(shipped, wrapper)
-
-    def shipped(self, setup: Setup) -> Command:
-        program = self._stand_in if setup.stand_in else self.engine
-        return Command([program, *setup.flags()], servers.environment())
+    def _program(self, setup: Setup) -> str:
+        return self._stand_in if setup.stand_in else str(models.engine())
 
     @cached_property
     def _stand_in(self) -> str:
-        return str(standin.install(self.scratch, self.engine))
-
-    def _env(self, setup: Setup) -> dict[str, str]:
-        settings = {"MODEL": str(setup.model()), **dict(setup.settings)}
-        env = {f"SM_LLAMA_CPP_{name}": value for name, value in settings.items()}
-        if setup.stand_in:
-            return {**env, **self.gateway_env, "LLAMA_GATEWAY_ENGINE": self._stand_in}
-        return {**env, **self.gateway_env}
-
-
-def _wrapper(setup: Setup) -> list[str]:
-    return ["taskset", "-c", str(max(os.sched_getaffinity(0)))] if setup.one_cpu else []
+        return str(standin.install(self.scratch, str(models.engine())))

@@ -3,11 +3,11 @@
 import asyncio
 from functools import partial
 
-from bench.client import closed_loop
 from bench.compare.trial import Steps, Trial
 from bench.pings import pinging
-from bench.prompts import question
-from bench.stats import percentile
+from llama_gateway.tools.load.client import closed_loop
+from llama_gateway.tools.load.prompts import question
+from llama_gateway.tools.load.stats import percentile
 
 _EVENTS = 250
 
@@ -43,7 +43,7 @@ async def ping_in_burst(trial: Trial) -> Steps:
 
 
 async def start(trial: Trial) -> Steps:
-    yield {"seconds": trial.seconds_to_ready, "idle MB": trial.server.front_mb()}
+    yield {"seconds": trial.cell.start_seconds, "idle MB": trial.server.front_mb()}
 
 
 async def soak(trial: Trial) -> Steps:

@@ -3,30 +3,50 @@
 import asyncio
 from functools import partial
 
-from bench.client import closed_loop, evenly, open_loop
 from bench.compare.columns import PATIENCE
 from bench.compare.trial import Steps, Trial
-from bench.prompts import Body, chat, question, user, words
-from bench.result import Result
-from bench.stats import Summary, summarize
+from llama_gateway.tools.load.client import closed_loop, evenly, open_loop
+from llama_gateway.tools.load.prompts import Body, chat, question, user, words
+from llama_gateway.tools.load.result import Result
+from llama_gateway.tools.load.stats import Summary, latencies, summarize
 
 
 async def _closed(trial: Trial, bodies: list[Body], callers: int) -> Summary:
     return summarize(trial.tally(await closed_loop(trial.client.send, bodies, callers)))
 
 
-async def one_caller(trial: Trial) -> Steps:
-    for _ in range(trial.sized(18)):
-        for metric, stream in (("streamed tokens/s", True), ("tokens/s", False)):
-            summary = await _closed(trial, [question(trial.rng, 40, 64, stream=stream)], 1)
-            yield {metric: summary.tokens_per_second}
-        # Resolving 2 ms takes many more samples, and these need no long answer.
-        for _ in range(4):
-            summary = await _closed(trial, [question(trial.rng, 40, 4, stream=True)], 1)
-            if times := summary.milliseconds.get("first token"):
-                yield {"first token ms": times["p50"]}
-            else:
-                yield {}
+async def shared_prompt(trial: Trial) -> Steps:
+    system = {"role": "system", "content": words(trial.rng, trial.sized(1200))}
+    bodies = [chat([system, user(words(trial.rng, 12))], trial.sized(48)) for _ in range(16)]
+    yield {"tokens/s": (await _closed(trial, bodies, 16)).tokens_per_second}
+
+
+async def long_prompt(trial: Trial) -> Steps:
+    """A prompt of 1,500 tokens arrives at an idle engine, and then among three streams."""
+
+    async def prefill() -> float:
+        body = question(trial.rng, trial.sized(1470), 1)  # The template adds 30 tokens.
+        [result] = trial.tally([await trial.client.send(body)])
+        return (result.prompt_tokens - result.cached_tokens) / result.seconds
+
+    for _ in range(trial.sized(3)):
+        yield {"lone prefill tokens/s": await prefill()}
+        streams = [Result() for _ in range(3)]
+        bodies = [question(trial.rng, 20, 48, stream=True) for _ in streams]
+        sent = (trial.client.send(b, result=r) for b, r in zip(bodies, streams, strict=True))
+        streaming = asyncio.gather(*sent)
+        while not streaming.done() and min(len(each.token_times) for each in streams) < 4:
+            await asyncio.sleep(0.01)
+        speed = await prefill()
+        gaps = latencies(trial.tally(await streaming)).get("between tokens", [0])
+        yield {"pause ms": max(gaps), "prefill tokens/s": speed}
+
+
+async def distinct_prompts(trial: Trial) -> Steps:
+    """Long prompts that share nothing, on which looking for shared prefixes can only lose."""
+    for _ in range(trial.sized(6)):
+        bodies = [question(trial.rng, trial.sized(600), 8) for _ in range(4)]
+        yield {"answers/s": (await _closed(trial, bodies, 4)).answers_per_second}
 
 
 async def sixteen_callers(trial: Trial) -> Steps:

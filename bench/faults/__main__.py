@@ -7,11 +7,11 @@ from contextlib import ExitStack
 
 import uvloop
 
-from bench import servers
+from bench import RESULTS, servers
 from bench.compare.columns import GATEWAY, NGINX, Setup
 from bench.faults import report
 from bench.faults.storm import Record, Script, Storm
-from bench.output import RESULTS, positive, save
+from llama_gateway.tools.load.output import positive, save
 
 
 def _gateway(script: Script) -> Record:

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
-from bench.result import ERROR_EVENT, GAVE_UP, UNFINISHED, Result
 from llama_gateway.settings import Settings
+from llama_gateway.tools.load.result import ERROR_EVENT, GAVE_UP, UNFINISHED, Result
 
 HANG = 90  # seconds without an ending
 

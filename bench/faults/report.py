@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from bench.faults.ledger import FORBIDDEN, Fate, fate
 from bench.faults.storm import Record, Script
-from bench.output import table
+from llama_gateway.tools.load.output import table
 
 _ALLOCATOR_MB = 3  # what the allocator may keep of memory that was freed
 _SAGEMAKER_GRACE = 30

@@ -12,10 +12,10 @@ from typing import Any
 
 import psutil
 
-from bench.client import Client, closed_loop, connect, open_loop, poisson
 from bench.faults.ledger import HANG, Fault, Request
-from bench.prompts import Body, question
 from bench.servers import Server
+from llama_gateway.tools.load.client import Client, closed_loop, connect, open_loop, poisson
+from llama_gateway.tools.load.prompts import Body, question
 
 _QUIET = 6  # seconds: idle connections to the engine have expired by then
 _Job = tuple[str, Body, float]

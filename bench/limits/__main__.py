@@ -13,15 +13,15 @@ from random import Random
 import orjson
 import uvloop
 
-from bench import servers
-from bench.client import connect
+from bench import RESULTS, servers
 from bench.limits.attempts import CLIENT_TIMEOUT, Attempt, attempts
 from bench.limits.cap import Cap, memory_cap
-from bench.output import RESULTS, figure, positive, save, table
 from bench.pings import pinging
-from bench.prompts import question
-from bench.result import Result
 from bench.servers import Server
+from llama_gateway.tools.load.client import connect
+from llama_gateway.tools.load.output import figure, positive, save, table
+from llama_gateway.tools.load.prompts import question
+from llama_gateway.tools.load.result import Result
 from tests.support.real_models import embedding_model
 
 _CAP = 2 * 1024**3

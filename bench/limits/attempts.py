@@ -11,12 +11,12 @@ from random import Random
 
 import orjson
 
-from bench.client import Client, closed_loop
 from bench.limits import bodies
-from bench.prompts import question
-from bench.result import DROPPED, GAVE_UP, Result
 from bench.servers import Server
 from llama_gateway import limits
+from llama_gateway.tools.load.client import Client, closed_loop
+from llama_gateway.tools.load.prompts import question
+from llama_gateway.tools.load.result import DROPPED, GAVE_UP, Result
 from tests.support.real_models import chat_model, embedding_model, vision_folder
 
 CLIENT_TIMEOUT = 3  # LLAMA_GATEWAY_CLIENT_TIMEOUT, so that a stall need not last a minute

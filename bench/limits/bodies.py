@@ -8,8 +8,8 @@ from random import Random
 import orjson
 from PIL import Image
 
-from bench.prompts import Body, chat, user, words
 from llama_gateway import limits
+from llama_gateway.tools.load.prompts import Body, chat, user, words
 
 _ROOM = limits.BODY_BYTES - 1024  # leaves space for the request around a filling
 

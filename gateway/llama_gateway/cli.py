@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 
 from llama_gateway.settings import load_settings
@@ -17,6 +18,8 @@ usage: llama-gateway COMMAND
 
   serve [MODEL] [llama-server arguments]   serve a model, on port 8080 by default
   plan [MODEL] [llama-server arguments]    print what serve would run, and why
+  tune [MODEL] [llama-server arguments]    find the fastest settings, by measuring
+  bench URL                                put load on a server, and report what callers saw
   engine install                           install a prebuilt llama-server
   engine build                             compile llama-server for this machine
   sagemaker local                          run a loopback SageMaker Runtime
@@ -128,15 +131,16 @@ def _engine(arguments: list[str]) -> int:
     return 0
 
 
-def _sagemaker(arguments: list[str]) -> int:
-    from llama_gateway.tools.sagemaker.cli import main as sagemaker
-
-    return sagemaker(arguments)
+def _tool(name: str) -> Callable[[list[str]], int]:
+    """A command that is the `main` of tools/NAME/cli.py."""
+    return lambda arguments: import_module(f"llama_gateway.tools.{name}.cli").main(arguments)
 
 
 _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "serve": _serve,
     "plan": _plan,
     "engine": _engine,
-    "sagemaker": _sagemaker,
+    "tune": _tool("tune"),
+    "bench": _tool("load"),
+    "sagemaker": _tool("sagemaker"),
 }

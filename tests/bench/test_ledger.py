@@ -5,11 +5,11 @@ import asyncio
 import pytest
 from aiohttp import web
 
-from bench.client import connect
 from bench.faults import report
 from bench.faults.ledger import HANG, Fate, Fault, Request, fate
 from bench.faults.storm import Record, Script
-from bench.result import GAVE_UP, Result
+from llama_gateway.tools.load.client import connect
+from llama_gateway.tools.load.result import GAVE_UP, Result
 
 TOKEN = b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n'
 END = b'data: {"choices":[],"timings":{"predicted_n":2}}\n\ndata: [DONE]\n\n'

@@ -1,7 +1,9 @@
 import pytest
 
 from bench.compare import report
-from bench.compare.plan import ROWS, WORKLOADS
+from bench.compare.lines import lines
+from bench.compare.plan import CEILING_WORKLOAD, HEADLINES, ROWS, WORKLOADS
+from bench.compare.plot import plot
 from bench.compare.trial import Cell
 
 
@@ -14,11 +16,11 @@ def cells(workload, metric, **columns):
 
 
 def line(cells, label):
-    return next(each for each in report.lines(cells) if each.row.label == label)
+    return next(each for each in lines(cells) if each.row.label == label)
 
 
 def test_every_row_has_its_columns_and_every_workload_a_row():
-    assert {row.workload for row in ROWS} == set(WORKLOADS)
+    assert {row.workload for row in (*ROWS, *HEADLINES)} == set(WORKLOADS) - {CEILING_WORKLOAD}
     for row in ROWS:
         needed = {row.ours} if row.kind == "value" else {row.ours, row.baseline}
         assert needed <= set(WORKLOADS[row.workload].columns)
@@ -34,8 +36,8 @@ def test_samples_are_compared_within_their_round():
     [
         ("16-callers", "tokens/s", "16 callers", 19, "met"),
         ("16-callers", "tokens/s", "16 callers", 18.9, "**missed**"),
-        ("hop", "median ms", "The hop", 10.5, "met"),
-        ("hop", "median ms", "The hop", 10.6, "**missed**"),
+        ("events", "µs/event", "CPU for a stream", 35, "met"),
+        ("events", "µs/event", "CPU for a stream", 36, "**missed**"),
         ("start", "idle MB", "The front's memory", 81, "**missed**"),
     ],
 )
@@ -44,9 +46,9 @@ def test_targets(workload, metric, label, gateway, verdict):
 
 
 def test_quick_errors_do_not_meet_a_target():
-    nginx, gateway = cells("hop", "median ms", nginx=[1], gateway=[0.1])
+    nginx, gateway = cells("events", "µs/event", nginx=[1], gateway=[0.1])
     gateway.errors = {"HTTP 502": 50}
-    assert "missed" in line([nginx, gateway], "The hop").verdict()
+    assert "missed" in line([nginx, gateway], "CPU for a stream").verdict()
     assert "HTTP 502" in report.markdown([nginx, gateway])
 
 
@@ -59,5 +61,26 @@ def test_unequal_work_is_pointed_out():
 def test_a_baseline_that_answered_nobody_still_renders(tmp_path):
     measured = cells("overload", "answers in time", nginx=[0, 10, 10], gateway=[70, 70, 50])
     assert "7.00" in report.markdown(measured)
-    report.plot(measured, tmp_path / "plot.png")
+    plot(measured, tmp_path / "plot.png")
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(("gateway", "verdict"), [(18, "met"), (17.9, "**missed**")])
+def test_earlier_gains_are_guarded(gateway, verdict):
+    measured = cells("16-callers", "tokens/s", nginx=[10], release=[20], gateway=[gateway])
+    assert line(measured, "16 callers").against_release().verdict() == verdict
+
+
+def test_the_headline_has_its_targets_and_the_ceiling_of_the_better_mode(tmp_path):
+    measured = cells("1.7b-rag", "tokens/s", nginx=[2], ollama=[2.5], gateway=[2], tuned=[2.6])
+    for cell in measured:
+        cell.prefilled_tokens, cell.generated_tokens = 1000, 60
+    speeds = {"prefill, repacked": [50], "decode for 4, repacked": [60]}
+    speeds |= {"prefill, not repacked": [100], "decode for 4, not repacked": [30]}
+    measured.append(Cell(CEILING_WORKLOAD, "ceiling", 1, "", speeds))
+    row = next(each for each in report.markdown(measured).splitlines() if "RAG" in each)
+    *_, ceiling, default, tuned, ollama, _ = (each.strip() for each in row.split("|"))
+    assert ceiling == "5"  # 60 tokens in 10 s of prefill and 2 s of decode
+    assert [each.split()[-1] for each in (default, tuned, ollama)] == ["met", *["**missed**"] * 2]
+    plot(measured, tmp_path / "plot.png")
+    assert (tmp_path / "plot.png").exists()

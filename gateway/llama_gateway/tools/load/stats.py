@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from bench.result import Result
+from llama_gateway.tools.load.result import Result
 
 
 def percentile(values: Iterable[float], percent: float) -> float:

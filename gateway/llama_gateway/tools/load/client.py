@@ -10,8 +10,8 @@ from typing import TypeVar
 import aiohttp
 import orjson
 
-from bench.prompts import Body
-from bench.result import DROPPED, GAVE_UP, Result, StreamReader
+from llama_gateway.tools.load.prompts import Body
+from llama_gateway.tools.load.result import DROPPED, GAVE_UP, Result, StreamReader
 
 Job = TypeVar("Job")
 Outcome = TypeVar("Outcome")
@@ -23,9 +23,15 @@ class Client:
         self._url = url
 
     async def send(
-        self, body: Body, patience: float = 300, headers: Mapping[str, str] | None = None
+        self,
+        body: Body,
+        patience: float = 300,
+        headers: Mapping[str, str] | None = None,
+        result: Result | None = None,
     ) -> Result:
-        return await self.post(orjson.dumps(body), bool(body.get("stream")), patience, headers)
+        """A caller that passes its own `result` can watch the answer arrive."""
+        stream = bool(body.get("stream"))
+        return await self.post(orjson.dumps(body), stream, patience, headers, result)
 
     async def post(
         self,
@@ -33,9 +39,10 @@ class Client:
         stream: bool,
         patience: float,
         headers: Mapping[str, str] | None,
+        result: Result | None = None,
     ) -> Result:
         """Hang up after `patience` seconds. A failure is a result too."""
-        result = Result()
+        result = result or Result()
         try:
             async with (
                 asyncio.timeout(patience),

@@ -22,6 +22,7 @@ class Result:
     status: int | None = None
     error: str | None = None  # the first thing that went wrong
     code: str | None = None  # from the server's error object
+    message: str = ""  # from the same object
     dropped: bool = False
     records: int = 0
     reads: int = 0  # fewer than the records when several arrived together
@@ -69,6 +70,7 @@ class Result:
         if error := record.get("error"):
             self.fail(ERROR_EVENT)
             self.code = str(error.get("code")) if isinstance(error, dict) else None
+            self.message = str(error.get("message") if isinstance(error, dict) else error)
         text = text_of(record)
         self.text += text
         if arrived is not None and (text or _thinks(record)):

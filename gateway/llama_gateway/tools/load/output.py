@@ -7,8 +7,6 @@ from pathlib import Path
 
 import orjson
 
-RESULTS = Path(__file__).with_name("results")
-
 
 def positive(text: str) -> float:
     if not 0 < float(text) < math.inf:

@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import orjson
 from botocore.exceptions import BotoCoreError, ClientError
 
-from bench.prompts import Body
-from bench.result import DROPPED, GAVE_UP, Result, StreamReader
+from llama_gateway.tools.load.prompts import Body
+from llama_gateway.tools.load.result import DROPPED, GAVE_UP, Result, StreamReader
 from llama_gateway.tools.sagemaker.client import runtime_client, stream_parts
 from llama_gateway.tools.sagemaker.stream import StreamError
 

@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.result import Result
-from bench.stats import percentile, spread, summarize
+from llama_gateway.tools.load.result import Result
+from llama_gateway.tools.load.stats import percentile, spread, summarize
 
 
 @pytest.mark.parametrize(("percent", "expected"), [(0, 1), (50, 50), (99, 99), (100, 100)])

@@ -1,11 +1,17 @@
 import asyncio
 import json
+import re
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
-from bench import load, standin
-from bench.client import closed_loop, open_loop
+from bench import standin
+from llama_gateway.tools.load import cli as load
+from llama_gateway.tools.load.client import closed_loop, open_loop
 from llama_gateway.tools.sagemaker.local import runtime_app
+from tests.support.gateway import COMMAND
 
 
 @pytest.fixture
@@ -82,3 +88,19 @@ async def test_a_closed_loop_holds_its_callers_and_an_open_one_waits_for_nobody(
     assert max(await closed_loop(send, range(20), 3)) == 3
     everyone = asyncio.Barrier(20)
     assert len(await open_loop(lambda _: everyone.wait(), range(20), [0] * 20)) == 20
+
+
+@pytest.mark.parametrize("command", [[COMMAND, "bench"], [sys.executable, "-m", "bench.load"]])
+async def test_both_commands(url, command):
+    root = Path(standin.__file__).parent.parent
+    done = await asyncio.to_thread(
+        subprocess.run, [*command, url, "--requests", "3"], cwd=root, capture_output=True, text=True
+    )
+    assert re.search(r"Answers +\| 3 ", done.stdout), done.stderr
+
+
+def test_a_bad_record_is_named(tmp_path, capsys):
+    (tmp_path / "bodies.jsonl").write_text("{}\n{'prompt': 1}\n", encoding="utf-16")
+    with pytest.raises(SystemExit):
+        load.main(["http://127.0.0.1:1", "--bodies", str(tmp_path / "bodies.jsonl")])
+    assert re.search("record 2 of .*double quotes", capsys.readouterr().err)
