@@ -32,9 +32,9 @@ def ask(gateway, **more):
     return client_of(gateway).chat.completions.create(**options)
 
 
-def endless_stream(gateway):
-    stream = ask(gateway, stream=True, max_tokens=900, extra_body={"ignore_eos": True})
-    next(stream)
+def endless_stream(gateway, **more):
+    stream = ask(gateway, stream=True, max_tokens=900, extra_body={"ignore_eos": True, **more})
+    next(stream), next(stream)
     return stream
 
 
@@ -151,8 +151,8 @@ def test_an_abandoned_prefill_ends_with_its_batch_and_progress_stays_hidden():
         assert b"prompt_progress" in asked.body
 
 
-def test_a_crash_cuts_a_begun_stream_loudly_and_nothing_else(gateway):
-    stream, engine = endless_stream(gateway), gateway.engine()
+def test_a_crash_cuts_a_stream_with_a_grammar_loudly_and_nothing_else(gateway):
+    stream, engine = endless_stream(gateway, grammar="root ::= [a-z ]+"), gateway.engine()
     engine.send_signal(signal.SIGSTOP)
     with ThreadPoolExecutor() as pool:
         answers = [pool.submit(ask, gateway) for _ in range(3)]

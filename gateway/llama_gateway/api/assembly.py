@@ -14,7 +14,10 @@ from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.usage import Usage
 
 # With any of these fields, a stream holds something other than the whole answer does.
-_UNEQUAL = ("logprobs", "top_logprobs", "n_probs", "verbose", "response_fields", "return_tokens")
+_UNEQUAL = (
+    *("logprobs", "top_logprobs", "n_probs", "verbose", "response_fields", "return_tokens"),
+    "continue_final_message",
+)
 
 
 @dataclass(slots=True)
@@ -48,18 +51,18 @@ class Assembly(ABC):
     @abstractmethod
     def answer(self) -> bytes: ...
 
+    def is_closed(self) -> bool:
+        return bool(self.choices) and all(choice.closing for choice in self.choices.values())
+
     def is_exact(self) -> bool:
         """Say whether the stream held all of the answer.
 
         If the token limit falls inside a character or a possible stop string, the engine holds
         that text back from a stream and never sends it.
         """
-        return bool(self.choices) and all(
-            choice.closing
-            and (
-                choice.finish_reason != "length"
-                or choice.last_output >= choice.closing["timings"]["predicted_n"]
-            )
+        return all(
+            choice.finish_reason != "length"
+            or choice.last_output >= choice.closing["timings"]["predicted_n"]
             for choice in self.choices.values()
         )
 

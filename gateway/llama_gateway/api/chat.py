@@ -4,10 +4,11 @@ import logging
 
 import orjson
 
-from llama_gateway.api import fields, tools
+from llama_gateway.api import fields, openai, tools
 from llama_gateway.api.assembly import Assembly, Choice
 from llama_gateway.api.job import Target
 from llama_gateway.api.spec import ApiSpec, needs_generator
+from llama_gateway.api.transcript import Transcript
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.upstream import Upstream
 
@@ -75,6 +76,61 @@ def _message(choice: Choice) -> Document:
     return message
 
 
+class _Transcript(Transcript):
+    def __init__(self, request: Document) -> None:
+        super().__init__(request)
+        self._reasoning: list[str] = []
+        self._calls_a_tool = False
+
+    def note(self, event: Document) -> bool:
+        delta = _delta(event)
+        if content := delta.get("content"):
+            self.text.append(content)
+        if reasoning := delta.get("reasoning_content"):
+            self._reasoning.append(reasoning)
+        self._calls_a_tool |= "tool_calls" in delta
+        return bool(content or reasoning or "tool_calls" in delta)
+
+    def is_opening(self, event: Document) -> bool:
+        return "role" in _delta(event)
+
+    def is_closing(self, event: Document) -> bool:
+        return openai.is_closing(event)
+
+    def extended(self) -> Document | None:
+        *history, last = self.request["messages"]
+        if last["role"] != "assistant":  # Otherwise the caller began the answer itself.
+            history, last = [*history, last], {"role": "assistant"}
+            if self.request.get("add_generation_prompt") is False:
+                return None
+        match begun := last.get("content") or "":
+            case [{"type": "text", "text": str(text)}]:
+                begun = text
+        if self._calls_a_tool or not isinstance(begun, str):
+            return None
+        message = last | {"content": self._joined(begun, self.text)}
+        if reasoning := self._joined(last.get("reasoning_content") or "", self._reasoning):
+            message["reasoning_content"] = reasoning
+        return {
+            "messages": [*history, message],
+            "continue_final_message": "content" if message["content"] else "reasoning_content",
+            "add_generation_prompt": False,
+            "echo": False,
+        }
+
+    def _joined(self, begun: str, pieces: list[str]) -> str:
+        """Newer engines repeat a begun answer, unless they were told to continue it."""
+        text = "".join(pieces)
+        may_repeat = self.request.get("echo") or not self.request.get("continue_final_message")
+        return text if may_repeat and pieces and pieces[0].startswith(begun) else begun + text
+
+
+def _delta(event: Document) -> Document:
+    choices = event.get("choices")
+    delta: Document = choices[0]["delta"] if choices else {}
+    return delta
+
+
 SPEC = ApiSpec(
     generates=True,
     extensible=True,
@@ -82,4 +138,5 @@ SPEC = ApiSpec(
     check=_check,
     render=_render,
     assemble=_Assembly.start,
+    transcribe=_Transcript,
 )

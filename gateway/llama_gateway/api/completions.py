@@ -2,10 +2,11 @@
 
 import orjson
 
-from llama_gateway.api import fields
+from llama_gateway.api import fields, openai
 from llama_gateway.api.assembly import Assembly
 from llama_gateway.api.job import Target
 from llama_gateway.api.spec import ApiSpec, needs_generator
+from llama_gateway.api.transcript import Transcript, extend_prompt
 from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.upstream import Upstream
@@ -47,6 +48,19 @@ class _Assembly(Assembly):
         return orjson.dumps(choices[0][1].closing | {"choices": entries})
 
 
+class _Transcript(Transcript):
+    def note(self, event: Document) -> bool:
+        text = "".join(choice["text"] for choice in event["choices"])
+        self.text.append(text)
+        return bool(text)
+
+    def is_closing(self, event: Document) -> bool:
+        return openai.is_closing(event)
+
+    def extended(self) -> Document | None:
+        return extend_prompt(self.request, "".join(self.text))
+
+
 SPEC = ApiSpec(
     generates=True,
     extensible=True,
@@ -54,4 +68,5 @@ SPEC = ApiSpec(
     check=_check,
     render=_render,
     assemble=_Assembly.start,
+    transcribe=_Transcript,
 )

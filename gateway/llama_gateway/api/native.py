@@ -4,6 +4,7 @@ import orjson
 
 from llama_gateway.api.assembly import Assembly, Choice
 from llama_gateway.api.spec import ApiSpec, needs_generator
+from llama_gateway.api.transcript import Transcript, extend_prompt, prompt_tokens
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.upstream import Upstream
 from llama_gateway.serving.usage import count
@@ -29,9 +30,45 @@ class _Assembly(Assembly):
         return orjson.dumps(answers if len(answers) > 1 else answers[0])
 
     def _answer(self, choice: Choice) -> Document:
-        asked = {name: bool(self.request.get(name)) for name in ("stream", "timings_per_token")}
+        asked = {"stream": False, "timings_per_token": bool(self.request.get("timings_per_token"))}
         settings = choice.closing["generation_settings"] | asked
         return choice.closing | {"content": "".join(choice.text), "generation_settings": settings}
+
+
+class _Transcript(Transcript):
+    _before_seam = ""
+
+    def note(self, event: Document) -> bool:
+        self.text.append(event["content"])
+        return bool(event["content"])
+
+    def is_closing(self, event: Document) -> bool:
+        return bool(event["stop"])
+
+    def extended(self) -> Document | None:
+        self._before_seam = "".join(self.text)
+        return extend_prompt(self.request, self._before_seam)
+
+    def mend(self, event: Document, *, at_limit: bool) -> None:
+        if timings := event.get("timings"):
+            event["tokens_predicted"] = timings["predicted_n"]
+            event["tokens_evaluated"] = prompt_tokens(timings)
+        if event["stop"]:
+            event["prompt"] = event["prompt"].removesuffix(self._before_seam)
+            event["has_new_line"] |= "\n" in self._before_seam
+            limit = self.limit or -1
+            event["generation_settings"].update(n_predict=limit, max_tokens=limit)
+            if at_limit:
+                event["stop_type"] = "limit"
+
+    def follow(self, event: Document, *, keep_timings: bool) -> Document | None:
+        if settings := event.get("generation_settings"):
+            settings["timings_per_token"] = bool(self.request.get("timings_per_token"))
+        return super().follow(event, keep_timings=keep_timings)
+
+
+def _transcribe(request: Document) -> Transcript | None:
+    return None if request.get("response_fields") else _Transcript(request)
 
 
 SPEC = ApiSpec(
@@ -40,5 +77,6 @@ SPEC = ApiSpec(
     missing=needs_generator,
     render=_render,
     assemble=_Assembly.start,
+    transcribe=_transcribe,
     choice_of=lambda record: count(record, "index"),
 )

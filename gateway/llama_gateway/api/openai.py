@@ -28,5 +28,11 @@ def choice_of(record: Document) -> int | None:
     return count(choices[0], "index") if isinstance(choices, list) and choices else None
 
 
+def is_closing(event: Document) -> bool:
+    """The closing events are the one with the finish reason, and the one with only the usage."""
+    choices = event.get("choices")
+    return not choices or choices[0].get("finish_reason") is not None
+
+
 def error_event(error: GatewayError) -> bytes:
     return sse.write_event({"error": error.as_dict()})

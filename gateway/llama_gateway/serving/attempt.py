@@ -12,10 +12,11 @@ from llama_gateway.limits import BODY_BYTES
 from llama_gateway.scheduling.types import Outcome
 from llama_gateway.serving.crashes import Failure
 from llama_gateway.serving.dialect import Assembly, Document
+from llama_gateway.serving.draft import Draft
 from llama_gateway.serving.replica import Replica
-from llama_gateway.serving.stream import EventReader
+from llama_gateway.serving.stream import EventReader, follow
 from llama_gateway.serving.transfer import AttemptError, Transfer
-from llama_gateway.serving.types import Call, Head, Reply, json_reply
+from llama_gateway.serving.types import Head, Reply, json_reply
 from llama_gateway.serving.usage import Usage, total
 
 _OVERFLOW = "Context size has been exceeded"
@@ -35,20 +36,22 @@ class Attempt:
     def __init__(
         self,
         replica: Replica,
-        call: Call,
-        assembly: Assembly | None,
+        draft: Draft,
         deadline: float | None,
         on_tokens: Callable[[int, float | None], None],
     ) -> None:
-        """With an `assembly`, the engine is asked for a stream, and the answer is rebuilt from it.
+        """If the draft has an assembly, the answer is rebuilt from a stream.
 
         `on_tokens` is given the number of new tokens, and the seconds since the ones before.
         """
         self.complete = False
         self.first_token: float | None = None
+        self.earlier_tokens = draft.earlier_tokens
         self._replica = replica
-        self._call = call
-        self._assembly = assembly
+        self._call = call = draft.call
+        self._assembly = draft.assembly
+        self._transcript = draft.transcript
+        self._keeps_timings = bool((call.document or {}).get("timings_per_token"))
         self._deadline = deadline
         self._began = time.monotonic()
         self._on_tokens = on_tokens
@@ -56,7 +59,8 @@ class Attempt:
         self._reader: EventReader | None = None
         self._first_part = b""
         self._last_token = 0.0
-        self._usage = Usage()  # This is an estimate until the backend gives its own counts.
+        # This is an estimate, until the backend gives its own counts.
+        self._usage = Usage(generated=draft.earlier_tokens)
 
     @property
     def usage(self) -> Usage:
@@ -97,10 +101,7 @@ class Attempt:
             if self._call.route.queued:
                 self._replica.watchdog.progressed()
         else:
-            try:
-                part = await self._reader.next()
-            except BackendError as error:
-                raise self._retryable(error) or error from None
+            part = await self._next_events(self._reader)
             # Parsing every event would double its cost, and few of them hold counts.
             if self._call.demand.slots > 1 or b'"timings"' in part or b'"usage"' in part:
                 self._reader.tally(part)
@@ -110,10 +111,26 @@ class Attempt:
     def close(self) -> None:
         self._replica.end(self._transfer)
 
+    async def _next_events(self, reader: EventReader) -> bytes:
+        transcript = self._transcript
+        try:
+            while events := await reader.next():
+                if transcript:
+                    events = follow(events, transcript, keep_timings=self._keeps_timings)
+                if events:
+                    return events
+        except BackendError as error:
+            raise self._retryable(error) or error from None
+        if transcript and not transcript.finished:
+            raise await self._transfer.broken()
+        return b""
+
     def _members(self, id_slot: int | None) -> Document:
         """The fields that the gateway adds to the caller's body."""
         call = self._call
         members = dict(_AS_A_STREAM) if self._assembly else {}
+        if self._transcript:
+            members["timings_per_token"] = True  # Events are not tokens, so the engine must count.
         if id_slot is not None:
             members["id_slot"] = id_slot
         streams = self._assembly or (call.streams and call.dialect.extensible)
@@ -152,16 +169,20 @@ class Attempt:
     async def _reassemble(
         self, reader: EventReader, assembly: Assembly, headers: CIMultiDict[str]
     ) -> Reply:
+        transcript = self._transcript
         try:
             while events := await reader.next():
                 for record in sse.records(events):
-                    assembly.add(record)
+                    if not transcript or transcript.follow(record, keep_timings=True):
+                        assembly.add(record)
                 if self._usage.generated >= _BATCH_READS_AFTER:
                     await self._transfer.pause_reading(_BATCH_READ_SECONDS)
         except BackendError as error:
             if retryable := self._retryable(error):
                 raise retryable from None
             return json_reply(error.as_json(), error.status)
+        if not assembly.is_closed():
+            raise await self._transfer.broken()
         if not assembly.is_exact() and self._has_time_to_repeat():
             message = "The engine's stream ended early. Send the request again."
             raise AttemptError(Failure.INEXACT, GatewayError(502, "bad_backend_answer", message))

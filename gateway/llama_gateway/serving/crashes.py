@@ -2,11 +2,14 @@
 
 A crash spends one of the model's restarts, unless a single request is to blame. Otherwise one
 caller could end the gateway for everybody. A request that keeps crashing the engine first runs
-alone, and is then quarantined.
+alone, and is then quarantined. A kill from outside is no evidence against any request.
 """
 
 from collections.abc import Collection
-from enum import StrEnum
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+from pathlib import Path
 from signal import SIGKILL, SIGTERM
 
 from llama_gateway.errors import GatewayError
@@ -16,10 +19,28 @@ from llama_supervisor.errors import StartupError
 
 _WINDOW_SECONDS = 600  # A crash is forgotten after this long.
 _QUARANTINE_AFTER = 3  # These are its first try, its replay, and one retry by the caller.
-_FIRST_DELAY = 0.1
-_LONGEST_DELAY = 10.0
+_MOST_KILLS = 5  # A request that makes no progress through this many outside kills is given up.
+_DELAYS = (0.1, 0.5, 3, 10, 20, 30)  # Five restarts in a row ride out a fault of half a minute.
 _STABLE_SECONDS = 10  # A backend that was ready for this long was not in a crash loop.
-_KILLED = (0, -SIGKILL, -SIGTERM)
+
+
+class Cause(Enum):
+    FAULT = auto()  # It ended itself, as with a segmentation fault.
+    STRAIN = auto()  # It stalled or ran out of memory, which one request may or may not cause.
+    OUTSIDE = auto()
+
+
+def cause_of(code: int, *, strained: bool) -> Cause:
+    if code not in (0, -SIGKILL, -SIGTERM):
+        return Cause.FAULT
+    return Cause.STRAIN if strained else Cause.OUTSIDE
+
+
+def oom_kills() -> int:
+    """How often the kernel has killed a process for memory. This tells its SIGKILL from others."""
+    with suppress(OSError, IndexError):
+        return int(Path("/proc/vmstat").read_text().split("oom_kill ")[1].split()[0])
+    return 0
 
 
 class Failure(StrEnum):
@@ -29,20 +50,26 @@ class Failure(StrEnum):
     CRASH = "crash"
     BROKEN = "broken"  # The connection broke, but the backend lives.
     OVERFLOW = "overflow"  # A shared KV cache ran out.
+    PAUSED = "paused"  # It outgrew its part of a shared KV cache.
     INEXACT = "inexact"  # The whole answer could not be rebuilt from its stream.
 
 
-_RETRIES = {Failure.UNSENT: 3, Failure.OVERFLOW: 3}  # Any other failure is retried once.
-
-
-def may_retry(route: Route, failure: Failure, times: int) -> bool:
-    is_safe = route.replayable or failure is Failure.UNSENT
-    return is_safe and times <= _RETRIES.get(failure, 1)
+# A request is sent again this often while it makes no progress. Other failures allow one retry.
+_RETRIES = {Failure.UNSENT: 3, Failure.OVERFLOW: 3, Failure.PAUSED: 3}
 
 
 def retry_pause(failure: Failure, times: int) -> float:
     """A backend that refused the connection may have a full backlog, or may just have died."""
     return 0.1 * times**2 if failure is Failure.UNSENT else 0
+
+
+@dataclass
+class _Suspect:
+    """The crashes that one request body ran in, by their numbers."""
+
+    latest: float
+    crashes: set[int] = field(default_factory=set)
+    kills: set[int] = field(default_factory=set)  # From outside, since it last made progress.
 
 
 class CrashHistory:
@@ -53,39 +80,50 @@ class CrashHistory:
         self.needs_self_test = False  # A request was blamed, but maybe any request would crash it.
         self._max_restarts = max_restarts
         self._counted: dict[int, float] = {}  # When each crash that spent a restart happened.
-        self._crashes: dict[int, set[int]] = {}  # The crashes that each body's hash ran in.
-        self._latest: dict[int, float] = {}
-        self._delay = 0.0
+        self._suspects: dict[int, _Suspect] = {}  # By the hash of the body.
+        self._in_a_row = 0
 
-    def record(self, bodies: Collection[bytes], code: int, uptime: float, now: float) -> float:
+    def record(self, bodies: Collection[bytes], cause: Cause, uptime: float, now: float) -> float:
         """Note a crash, and return the seconds until the restart. Raises to give up."""
         self._counted[self.restarts] = now
-        blamed = self._blame(bodies, code, now)
-        self.needs_self_test |= bool(blamed)
+        excused = self._excused(bodies, cause, now)
+        self.needs_self_test |= bool(excused)
         self._counted = {
             crash: at
             for crash, at in self._counted.items()
-            if crash not in blamed and now - at < _WINDOW_SECONDS
+            if crash not in excused and now - at < _WINDOW_SECONDS
         }
         if len(self._counted) > self._max_restarts:
             raise StartupError(
                 f"Giving up after {self._max_restarts} restarts in "
                 f"{_WINDOW_SECONDS // 60} minutes (LLAMA_GATEWAY_MAX_RESTARTS)."
             )
-        if blamed or uptime >= _STABLE_SECONDS:
-            self._delay = 0
-        self._delay = min(_LONGEST_DELAY, max(_FIRST_DELAY, 2 * self._delay))
+        was_healthy = uptime >= _STABLE_SECONDS or (uptime and cause is Cause.OUTSIDE)
+        self._in_a_row = 0 if excused or was_healthy else self._in_a_row
+        delay = _DELAYS[min(self._in_a_row, len(_DELAYS) - 1)]
+        self._in_a_row += 1
         self.restarts += 1
-        return self._delay
+        return delay
+
+    def may_retry(self, route: Route, body: bytes, failure: Failure, times: int) -> bool:
+        """`times` counts this kind of failure since the request last made progress."""
+        if not route.replayable and failure is not Failure.UNSENT:
+            return False
+        if failure is Failure.CRASH:
+            suspect = self._suspects.get(hash(body))
+            kills = min(times, len(suspect.kills)) if suspect else 0
+            return kills < _MOST_KILLS and times - kills <= 1
+        return times <= _RETRIES.get(failure, 1)
 
     def recovered(self) -> None:
         self.needs_self_test = False
 
     def isolation(self, body: bytes, now: float, *, is_replay: bool) -> Isolation:
         """How long this body must run alone. Raises if it is quarantined."""
-        if not self._crashes or now - self._latest.get(hash(body), now) > _WINDOW_SECONDS:
+        suspect = self._suspects.get(hash(body)) if self._suspects else None
+        if suspect is None or now - suspect.latest > _WINDOW_SECONDS:
             return Isolation.NONE
-        count = len(self._crashes.get(hash(body), ()))
+        count = len(suspect.crashes)
         if count >= _QUARANTINE_AFTER:
             raise GatewayError(
                 400,
@@ -97,26 +135,31 @@ class CrashHistory:
         if count > 1:
             return Isolation.FULL
         # One crash is weak evidence against a caller's own retry, and isolation delays others.
-        return Isolation.BRIEF if count and is_replay else Isolation.NONE
+        return (
+            Isolation.BRIEF if is_replay and (count or len(suspect.kills) > 1) else Isolation.NONE
+        )
 
     def clear(self, body: bytes) -> None:
         """The body was answered, so it did not cause the crashes that it ran in."""
-        if self._crashes:
-            self._forget(hash(body))
+        if self._suspects:
+            self._suspects.pop(hash(body), None)
 
-    def _blame(self, bodies: Collection[bytes], code: int, now: float) -> set[int]:
-        """Return the crashes for which one request is to blame."""
-        for key in [key for key, at in self._latest.items() if now - at > _WINDOW_SECONDS]:
-            self._forget(key)
-        crashes: set[int] = set()
-        for key in map(hash, bodies):
-            crashes = self._crashes.setdefault(key, set())
-            crashes.add(self.restarts)
-            self._latest[key] = now
-        # A signal may come from the OOM killer, so then blame a request only after two crashes.
-        needed = 2 if code in _KILLED else 1
-        return crashes if len(bodies) == 1 and len(crashes) >= needed else set()
+    def progressed(self, body: bytes) -> None:
+        """The body made progress before the latest crash, so earlier kills say nothing of it."""
+        if suspect := self._suspects.get(hash(body)):
+            suspect.kills &= {self.restarts - 1}
 
-    def _forget(self, key: int) -> None:
-        self._crashes.pop(key, None)
-        self._latest.pop(key, None)
+    def _excused(self, bodies: Collection[bytes], cause: Cause, now: float) -> set[int]:
+        """Return the crashes that spend no restart, because one request may have caused them."""
+        self._suspects = {
+            key: each for key, each in self._suspects.items() if now - each.latest < _WINDOW_SECONDS
+        }
+        ran_in: set[int] = set()
+        for body in bodies:
+            suspect = self._suspects.setdefault(hash(body), _Suspect(now))
+            suspect.latest = now
+            ran_in = suspect.kills if cause is Cause.OUTSIDE else suspect.crashes
+            ran_in.add(self.restarts)
+        # A kill says less than a fault does, so it takes two of them.
+        needed = 1 if cause is Cause.FAULT else 2
+        return ran_in if len(bodies) == 1 and len(ran_in) >= needed else set()

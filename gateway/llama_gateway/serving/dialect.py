@@ -24,11 +24,24 @@ class Assembly(Protocol):
 
     def add(self, event: Document) -> None: ...
 
+    def is_closed(self) -> bool: ...
+
     def is_exact(self) -> bool: ...
 
     def usages(self) -> list[Usage]: ...
 
     def answer(self) -> bytes: ...
+
+
+class Transcript(Protocol):
+    """Keeps what a stream has said, so that another process can continue it."""
+
+    tokens: int
+    finished: bool
+
+    def follow(self, event: Document, *, keep_timings: bool) -> Document | None: ...
+
+    def resume(self, limit: int | None, *, can_continue: bool) -> Document | None: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +54,8 @@ class Dialect:
     extensible: bool = False  # Its bodies take llama.cpp's own fields, such as `id_slot`.
     # Starts an assembly for a request, unless its stream would differ from its whole answer.
     assemble: Callable[[Document], Assembly | None] = lambda document: None
+    # Starts a transcript of a request that has one prompt and one choice.
+    transcribe: Callable[[Document], Transcript | None] = lambda document: None
     # Gives the exact text that the engine will tokenize, where that can be known.
     render: Callable[[Upstream, Document, str], Awaitable[str | None]] | None = None
 

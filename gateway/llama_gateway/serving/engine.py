@@ -17,6 +17,7 @@ from llama_supervisor.plan.types import EnginePlan
 _TEMPLATE_TOKENS = 128  # This allows for what a chat template adds, where we cannot apply it.
 _BUSY_POLL_SECONDS = 2  # Polled any faster, the engine never notices that a caller has left.
 _IDLE_WAIT_SECONDS = 0.2
+_LIMIT_FLAGS = ("--predict", "--n-predict")
 
 
 class Engine:
@@ -54,6 +55,8 @@ class Engine:
             vision=bool(modalities.get("vision")),
             audio=bool(modalities.get("audio")),
             template_caps=caps,
+            continues=await self._can_continue(),
+            default_limit=self._default_limit(),
             allows_any_origin=await self._allows_any_origin(),
         )
         self.worked()
@@ -108,6 +111,23 @@ class Engine:
     def close(self) -> None:
         if self._poll:
             self._poll.cancel()
+
+    async def _can_continue(self) -> bool:
+        """An engine that knows `continue_final_message` refuses it beside a generation prompt."""
+        grammars = ("--grammar", "--grammar-file", "--json-schema", "--json-schema-file")
+        if not self.plan.generates or any(each.flag in grammars for each in self.plan.choices):
+            return False
+        begun = {"role": "assistant", "content": "One, two, "}
+        chat = {"messages": [{"role": "user", "content": "Count."}, begun]}
+        rendered = await self._upstream.ask_json("/apply-template", chat) or {}
+        contradiction = chat | {"continue_final_message": True, "add_generation_prompt": True}
+        return rendered.get("prompt", "").endswith(begun["content"]) and not (
+            await self._upstream.ask("/apply-template", contradiction)
+        )
+
+    def _default_limit(self) -> int | None:
+        limits = [int(each.values[-1]) for each in self.plan.choices if each.flag in _LIMIT_FLAGS]
+        return max(1, limits[-1]) if limits and limits[-1] >= 0 else None
 
     async def _allows_any_origin(self) -> bool:
         origin = "https://origin.invalid"

@@ -8,7 +8,7 @@ from llama_gateway.loading.plan import ModelPlan
 from llama_gateway.scheduling.types import Capacity
 from llama_gateway.serving.clients.engine import EngineClient
 from llama_gateway.serving.clients.types import Client
-from llama_gateway.serving.crashes import CrashHistory
+from llama_gateway.serving.crashes import CrashHistory, cause_of, oom_kills
 from llama_gateway.serving.engine import Engine
 from llama_gateway.serving.in_flight import InFlight
 from llama_gateway.serving.transfer import Transfer
@@ -44,6 +44,8 @@ class Replica:
         self.spare_connections = asyncio.Semaphore(_SPARE_CONNECTIONS)
         self._crashes = crashes
         self._on_change = on_change
+        self._oom_kills = oom_kills()
+        self._stalled = False
         self._transfers: InFlight[Transfer] = InFlight()
         self._watching: asyncio.Task[None] | None = None
 
@@ -116,10 +118,13 @@ class Replica:
         self._on_change(self)
 
     def on_crash(self, code: int, uptime: float) -> float:
-        bodies = [each.call.body for each in self._transfers if each.sent and each.call.body]
+        bodies = [each.call.key for each in self._transfers if each.sent and each.call.body]
         for each in list(self._transfers):
             self._transfers.done(each)
-        return self._crashes.record(bodies, code, uptime, time.monotonic())
+        before, self._oom_kills = self._oom_kills, oom_kills()
+        cause = cause_of(code, strained=self._stalled or self._oom_kills > before)
+        self._stalled = False
+        return self._crashes.record(bodies, cause, uptime, time.monotonic())
 
     async def _watch(self, supervisor: Supervisor) -> None:
         polled = time.monotonic()
@@ -130,6 +135,7 @@ class Replica:
             waiting = any(each.waits_for_backend for each in self._transfers)
             series = self.engine.series if self.engine else None
             if reason := self.watchdog.check(waiting, series, supervisor.child.was_busy):
+                self._stalled = True
                 supervisor.kill(reason)
             if self.engine and time.monotonic() - polled > _POLL_SECONDS:
                 polled = time.monotonic()

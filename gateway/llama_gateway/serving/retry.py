@@ -1,4 +1,4 @@
-"""The retry loop: wait for a slot, send the call, and send it again where that can be hidden."""
+"""The retry loop: wait for a slot, send the call, and after a failure continue or repeat it."""
 
 import asyncio
 import time
@@ -12,9 +12,10 @@ from llama_gateway import sse
 from llama_gateway.errors import deadline_exceeded
 from llama_gateway.scheduling.grant import Grant
 from llama_gateway.scheduling.scheduler import fit
-from llama_gateway.scheduling.types import Outcome, Ticket
+from llama_gateway.scheduling.types import Demand, Outcome, Ticket
 from llama_gateway.serving.attempt import Attempt
-from llama_gateway.serving.crashes import CrashHistory, Failure, may_retry, retry_pause
+from llama_gateway.serving.crashes import CrashHistory, Failure, retry_pause
+from llama_gateway.serving.draft import Draft
 from llama_gateway.serving.queue import Queue
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
@@ -47,7 +48,10 @@ class RetryLoop:
         self._observe_gap = metrics.of(metrics.token_gap, model.name).observe
         self._arrived = time.monotonic()
         self._deadline = request.deadline if call.route.queued else None
-        self._failures: Counter[Failure] = Counter()
+        self._draft = Draft(call, on_engine=model.replica.engine is not None)
+        self._failures: Counter[Failure] = Counter()  # Since the answer last grew.
+        self._last_error: AttemptError | None = None
+        self._may_assemble = True
         self._least_answer = 0
         self._pause = 0.0
         self._delivered = False  # The caller has part of the answer.
@@ -64,6 +68,8 @@ class RetryLoop:
                 try:
                     attempt, head = await self._before_deadline(self._start())
                     if isinstance(head, Reply):
+                        if self._last_error and self._delivered:  # It refused to continue.
+                            raise self._last_error.error
                         # A slow reader of a whole answer holds memory, but no slot. The slot is
                         # released just after the write, so that the caller does not wait for it.
                         asyncio.get_running_loop().call_soon(self._release)
@@ -74,8 +80,9 @@ class RetryLoop:
                     while part and attempt.is_event_stream and not sse.has_data(part):
                         yield KeepAlive(head, part)
                         part = await self._before_deadline(attempt.read())
-                    self._delivered = True
-                    yield head
+                    if not self._delivered:
+                        self._delivered = True
+                        yield head
                     while part:
                         yield part
                         part = await attempt.read()
@@ -91,36 +98,32 @@ class RetryLoop:
             self._request.memory.count(-held)
 
     async def _start(self) -> tuple[Attempt, Reply | Head]:
-        if not self._failures:
-            await self._measure()
-        elif self._pause:
+        if self._pause:
             await asyncio.sleep(self._pause)
-        call, assembly = self._call, None
-        may_assemble = self._model.replica.engine and Failure.INEXACT not in self._failures
-        if may_assemble and call.route.queued and call.document is not None:
-            assembly = call.dialect.assemble(call.document)
-        await self._admit(reports_progress=call.streams or assembly is not None)
-        replica = self._model.replica
-        self._attempt = attempt = Attempt(replica, call, assembly, self._deadline, self._on_tokens)
-        return attempt, await attempt.start(self._grant.id_slot if self._grant else None)
+        draft = self._draft
+        await self._admit(await self._measure(draft.call))
+        self._attempt = Attempt(self._model.replica, draft, self._deadline, self._on_tokens)
+        id_slot = self._grant.id_slot if self._grant else None
+        return self._attempt, await self._attempt.start(id_slot)
 
-    async def _measure(self) -> None:
+    async def _measure(self, call: Call) -> Demand:
         """Fit the demand to the engine. In a shared cache, an estimated prompt could overflow."""
-        call, replica = self._call, self._model.replica
+        replica = self._model.replica
         if not (replica.engine and call.route.queued and call.dialect.generates):
-            return
+            return call.demand
         capacity = self._model.queue.scheduler.capacity
         demand, counted = call.demand, False
         if capacity.shared_tokens:
+            if self._last_error:  # Only an engine that is up can count.
+                await self._model.queue.until_open()
             with suppress(TimeoutError):
                 async with asyncio.timeout(_COUNT_SECONDS), replica.spare_connections:
                     demand, counted = await replica.engine.count_prompt(call)
-        if (demand := fit(demand, capacity, counted=counted)) is not call.demand:
-            self._call = replace(call, demand=demand)
+        return fit(demand, capacity, counted=counted)
 
-    async def _admit(self, *, reports_progress: bool) -> None:
+    async def _admit(self, demand: Demand) -> None:
         model, call, now = self._model, self._call, time.monotonic()
-        is_replay = bool(self._failures)
+        is_replay = self._last_error is not None
         isolation = model.crashes.isolation(call.body, now, is_replay=is_replay)
         if not call.route.queued:
             await model.queue.until_open()
@@ -129,11 +132,11 @@ class RetryLoop:
             self._spare_connections = spare_connections
             return
         ticket = Ticket(
-            call.demand,
+            demand,
             self._arrived,
-            self._deadline,
+            None if self._delivered else self._deadline,
             streaming=call.streams,
-            reports_progress=reports_progress,
+            reports_progress=call.streams or self._draft.assembly is not None,
             bulk=call.bulk,
             accepted=call.bulk or is_replay,
             isolation=isolation,
@@ -148,6 +151,7 @@ class RetryLoop:
         """End the attempt, if there is one, and give back its slot."""
         attempt, grant, spare_connections = self._attempt, self._grant, self._spare_connections
         self._attempt = self._grant = self._spare_connections = None
+        earlier = attempt.earlier_tokens if attempt else 0
         usage = attempt.usage if attempt else Usage()
         if attempt:
             attempt.close()
@@ -160,21 +164,33 @@ class RetryLoop:
             elif outcome is Outcome.FINISHED:
                 self._model.crashes.clear(self._call.body)
             self._request.waited((grant.started or time.monotonic()) - self._submitted)
-            self._model.queue.release(grant, outcome, usage)
-            if attempt and not replayed:  # The caller's tokens are those of the answer it got.
-                self._request.used(usage, attempt.first_token)
+            own = replace(usage, generated=usage.generated - earlier) if earlier else usage
+            self._model.queue.release(grant, outcome, own)
+            if attempt:  # The caller's tokens are those of the answer that it got.
+                self._request.used(Usage() if replayed else usage, attempt.first_token)
         return usage
 
     def _prepare_retry(self, error: AttemptError) -> None:
-        """Raise the caller's error if the call must not be sent again."""
-        failure = error.failure
+        """Continue the answer if that is possible, else begin it again, else raise."""
+        failure, call, crashes = error.failure, self._call, self._model.crashes
+        if self._draft.has_grown:
+            self._failures.clear()
+            crashes.progressed(call.body)
         self._failures[failure] += 1
+        self._last_error = error
         if failure is Failure.CRASH:
             self._request.crashed()
-        if self._delivered or not may_retry(self._call.route, failure, self._failures[failure]):
+        if not crashes.may_retry(call.route, call.body, failure, self._failures[failure]):
             raise error.error from None
+        features = self._model.replica.features
+        if failure is Failure.INEXACT or not self._draft.resume(features):
+            if self._delivered:
+                raise error.error from None
+            self._may_assemble &= failure is not Failure.INEXACT
+            self._draft = Draft(call, on_engine=features.llama, may_assemble=self._may_assemble)
         usage = self._release(replayed=True)
-        if failure is Failure.OVERFLOW:  # It first gets room to grow, and then the whole cache.
+        if failure in (Failure.OVERFLOW, Failure.PAUSED):
+            # It first gets room to grow, and then the whole cache.
             doubled = 2 * max(usage.generated, _LEAST_ROOM)
             whole = self._model.queue.scheduler.capacity.context
             self._least_answer = doubled if self._failures[failure] == 1 else whole
@@ -183,7 +199,7 @@ class RetryLoop:
             self._metrics.replays.labels(self._model.name, failure).inc()
 
     async def _before_deadline(self, step: Awaitable[Result]) -> Result:
-        if self._deadline is None:
+        if self._deadline is None or self._delivered:
             return await step
         try:
             async with asyncio.timeout(self._deadline - time.monotonic()):

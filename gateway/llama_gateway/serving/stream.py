@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from llama_gateway import sse
 from llama_gateway.errors import BackendError
-from llama_gateway.serving.dialect import Dialect
+from llama_gateway.serving.dialect import Dialect, Transcript
 from llama_gateway.serving.usage import Usage
 
 _PROGRESS = b'"prompt_progress":'
@@ -64,3 +64,15 @@ class EventReader:
 
     def usages(self) -> list[Usage]:
         return [usage for usage in self._usages.values() if usage.prompt or usage.generated]
+
+
+def follow(events: bytes, transcript: Transcript, *, keep_timings: bool) -> bytes:
+    """Pass events through a transcript. Comments and [DONE] stay as they are."""
+    parts = []
+    for event in sse.split(events) if events.count(b"\n") > 2 else (events,):
+        record = next(sse.records(event), None)
+        if record is None:
+            parts.append(event)
+        elif record := transcript.follow(record, keep_timings=keep_timings):
+            parts.append(sse.write_event(record))
+    return b"".join(parts)

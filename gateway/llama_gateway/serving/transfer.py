@@ -50,7 +50,7 @@ class Transfer:
             self.sent = self.waits_for_backend = False
             raise await self._unreachable(error) from None
         except OSError as error:
-            raise await self._broken(error) from None
+            raise await self.broken(error) from None
         return self._response
 
     async def read(self) -> bytes:
@@ -59,7 +59,7 @@ class Transfer:
         try:
             data = await self._response.read()
         except OSError as error:
-            raise await self._broken(error) from None
+            raise await self.broken(error) from None
         self.waits_for_backend, self.ended = False, not data
         return data
 
@@ -99,7 +99,8 @@ class Transfer:
         )
         return AttemptError(Failure.UNSENT, GatewayError(502, "unreachable", message))
 
-    async def _broken(self, cause: OSError) -> Exception:
+    async def broken(self, cause: OSError | None = None) -> Exception:
+        """The error for a response that has ended before its answer did."""
         self.ended = True
         if isinstance(cause, StalledError):
             message = (

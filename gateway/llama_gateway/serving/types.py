@@ -33,6 +33,8 @@ class Features:
     audio: bool = False
     template_caps: Mapping[str, bool] = field(default_factory=dict)
     allows_any_origin: bool = False
+    continues: bool = False  # It can go on with an answer that another process began.
+    default_limit: int | None = None  # It applies where a request sets no `max_tokens`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,12 @@ class Call:
     query: str = ""  # Still percent-encoded.
     bulk: bool = False  # One item of many: it yields to others, and a full queue still takes it.
     authorized: bool = True  # The caller gave a valid key, so the backend may be sent its own.
+    continues: bytes | None = None  # The caller's own body, if this one continues its answer.
+
+    @property
+    def key(self) -> bytes:
+        """What identifies the request in the crash history."""
+        return self.continues or self.body
 
     @property
     def streams(self) -> bool:

@@ -1,0 +1,111 @@
+"""Keep what a stream has said, so that another engine process can continue it.
+
+The continuation is a new request whose prompt ends with the answer so far. Its events are
+rewritten to look like the rest of the first stream: the same id, and counts that add up.
+"""
+
+from abc import ABC, abstractmethod
+
+from llama_gateway.serving.dialect import Document
+
+_IDENTITY = ("id", "created")
+
+
+class Transcript(ABC):
+    def __init__(self, request: Document) -> None:
+        self.request = request
+        self.text: list[str] = []
+        self.tokens = 0  # Up to the last output. Text that the engine held back is made again.
+        self.finished = False
+        self.limit: int | None = None
+        self._first: Document | None = None
+        self._timings: Document = {}  # Those of the last output.
+        self._earlier: Document | None = None  # The timings from before the seam.
+        self._spent = False  # The limit was reached before the seam, so only the ending is missing.
+
+    @abstractmethod
+    def note(self, event: Document) -> bool:
+        """Keep the event's text, and say whether it had any."""
+
+    @abstractmethod
+    def is_closing(self, event: Document) -> bool: ...
+
+    @abstractmethod
+    def extended(self) -> Document | None:
+        """The members that put the text so far into the request, if that continues it exactly."""
+
+    def is_opening(self, event: Document) -> bool:
+        return "prompt_progress" in event
+
+    def mend(self, event: Document, *, at_limit: bool) -> None:
+        """Correct what is particular to this API, in an event from after the seam."""
+        if at_limit:
+            for choice in event["choices"]:
+                choice["finish_reason"] = "length"
+
+    def follow(self, event: Document, *, keep_timings: bool) -> Document | None:
+        """Note an event, and return it as the caller should see it."""
+        closing = self.is_closing(event)
+        if self._first is None:
+            self._first = event
+        elif self._earlier is not None:
+            if self.is_opening(event) or (self._spent and not closing):
+                return None
+            self._splice(event, self._first, self._earlier)
+        if self.note(event):
+            self._timings = event.get("timings") or {"predicted_n": self.tokens + 1}
+            self.tokens = self._timings["predicted_n"]
+        self.finished |= closing
+        if not (keep_timings or closing):
+            event.pop("timings", None)  # The gateway asked for them, and the caller did not.
+        return event
+
+    def resume(self, limit: int | None, *, can_continue: bool) -> Document | None:
+        """The request that gives the rest of the answer, or None if there is no such request."""
+        members: Document | None = {}
+        if self.tokens:
+            members = self.extended() if can_continue and not self.request.get("grammar") else None
+        if members is None or self.finished:
+            return None
+        self._earlier, self.limit = self._timings, limit
+        if limit is not None:
+            # The engine cannot be asked for no token, so one is made and dropped.
+            self._spent, members["n_predict"] = self.tokens >= limit, max(1, limit - self.tokens)
+        return self.request | members
+
+    def _splice(self, event: Document, first: Document, earlier: Document) -> None:
+        event.update((name, first[name]) for name in _IDENTITY if name in first)
+        if not earlier:
+            return
+        if timings := event.get("timings"):
+            added = 0 if self._spent else timings["predicted_n"]
+            tokens = earlier["predicted_n"] + added
+            duration = earlier.get("predicted_ms", 0) + timings["predicted_ms"]
+            timings.update(earlier, predicted_n=tokens, predicted_ms=duration)
+            timings["predicted_per_token_ms"] = duration / tokens
+            timings["predicted_per_second"] = 1000 * tokens / (duration or 1)
+            if usage := event.get("usage"):
+                prompt = prompt_tokens(timings)
+                usage.update(prompt_tokens=prompt, completion_tokens=tokens)
+                usage["total_tokens"] = prompt + tokens
+                usage["prompt_tokens_details"] = {"cached_tokens": timings["cache_n"]}
+        self.mend(event, at_limit=self._spent)
+
+
+def prompt_tokens(timings: Document) -> int:
+    return int(timings["cache_n"] + timings["prompt_n"])
+
+
+def extend_prompt(request: Document, text: str) -> Document | None:
+    """Continue a request that has a plain prompt instead of messages."""
+    match prompt := request.get("prompt", ""):
+        case str() | [str()]:
+            prompt = "".join(prompt) + text
+        case {"prompt_string": str(start)}:
+            prompt = prompt | {"prompt_string": start + text}
+        case list() if any(isinstance(piece, int) for piece in prompt):
+            prompt = [*prompt, text]
+        case _:
+            return None
+    # The engine feeds `generation_prompt` to a schema's grammar, which then goes on from there.
+    return {"prompt": prompt, "generation_prompt": request.get("generation_prompt", "") + text}

@@ -1,0 +1,44 @@
+"""The part of an answer that exists so far. It outlasts the attempt that made it."""
+
+from dataclasses import replace
+
+import orjson
+
+from llama_gateway.serving.dialect import Assembly, Transcript
+from llama_gateway.serving.types import Call, Features
+
+
+class Draft:
+    def __init__(self, call: Call, *, on_engine: bool, may_assemble: bool = True) -> None:
+        self.call = call  # This is what the next attempt sends.
+        self.assembly: Assembly | None = None
+        self.transcript: Transcript | None = None
+        self.earlier_tokens = 0  # Those that earlier attempts made.
+        self._original = call
+        if on_engine and call.route.queued and call.document is not None:
+            self.assembly = call.dialect.assemble(call.document) if may_assemble else None
+            if (self.assembly or call.streams) and call.demand.slots == 1:
+                self.transcript = call.dialect.transcribe(call.document)
+
+    @property
+    def has_grown(self) -> bool:
+        return self.transcript is not None and self.transcript.tokens > self.earlier_tokens
+
+    def resume(self, features: Features) -> bool:
+        """Make `call` ask for the rest of the answer. False means that no call can."""
+        if self.transcript is None:
+            return False
+        call, tokens = self._original, self.transcript.tokens
+        limit = call.demand.limit or features.default_limit
+        document = self.transcript.resume(limit, can_continue=features.continues)
+        if document is None:
+            return False
+        if tokens:
+            left = limit and max(1, limit - tokens)
+            demand = replace(call.demand, prompt=call.demand.prompt + tokens, limit=left)
+            body = orjson.dumps(document)
+            self.call = replace(
+                call, body=body, document=document, demand=demand, continues=call.body
+            )
+        self.earlier_tokens = tokens
+        return True

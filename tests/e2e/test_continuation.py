@@ -1,0 +1,132 @@
+"""The real engine is killed at each kind of seam, and the caller sees an unbroken answer."""
+
+import json
+
+import openai
+import pytest
+
+from tests.e2e.test_reassembly import REQUIRED, TEMPLATE, TOOLS
+from tests.support.cutting_engine import gateway_with_cuts
+from tests.support.real_models import chat_model
+from tests.support.streams import finish
+
+CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
+FRANCE = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+COUNT = {"prompt": "1, 2, 3,", "max_tokens": 12}
+WITHHELD = '"text": "", "index": 0, "logprobs": null, "finish_reason": null'
+CITY = {"const": "東京 Parisian"}
+
+
+def begun(**message):
+    return {"messages": [*FRANCE["messages"], {"role": "assistant", **message}]}
+
+
+# Each case has a route, a body, and the texts after which the engine is killed.
+CASES = {
+    "in prefill, and after the role": (CHAT, FRANCE | {"max_tokens": 7}, "", '"role"'),
+    "twice in a chat": (CHAT, FRANCE | {"max_tokens": 6}, " capital", " is"),
+    "after the last token": (CHAT, FRANCE | {"max_tokens": 4}, " France"),
+    "in an answer that the caller began": (CHAT, begun(content="The") | {"max_tokens": 5}, '" of"'),
+    "in a stop string": (TEXT, COUNT | {"stop": [", 6"]}, '"predicted_n":7,'),
+    "under the server's limit": (NATIVE, {"prompt": "1, 2, 3,"}, '"5"'),
+}
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory):
+    arguments = ("-c", 512, "-np", 1, "-t", 1, "-n", 24, "--chat-template", TEMPLATE, "--no-warmup")
+    with gateway_with_cuts(tmp_path_factory.mktemp("cuts"), chat_model(), *arguments) as running:
+        yield running
+
+
+def send(gateway, path, body, *cuts):
+    gateway.cut(*cuts)
+    answer = finish(gateway.send("POST", path, body))
+    assert gateway.cuts_left() == []
+    return answer
+
+
+def comparable(value):
+    """Leave out what differs between any two runs, and the empty events of withheld text."""
+    if isinstance(value, list):
+        return [comparable(each) for each in value if WITHHELD not in json.dumps(each)]
+    if not isinstance(value, dict):
+        return value
+    varying = ("id", "created", "cache_n", "prompt_n", "cached_tokens", "tokens_cached", "seed")
+    varying += ("generation_prompt",)
+    return {
+        name: comparable(each)
+        for name, each in value.items()
+        if name not in varying and not name.endswith(("_ms", "_second"))
+    }
+
+
+def joined(stream, name):
+    deltas = (choice["delta"] for record in stream.records for choice in record["choices"])
+    return "".join(delta.get(name) or "" for delta in deltas)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_stream_has_the_events_of_an_unbroken_one(gateway, name):
+    path, body, *cuts = CASES[name]
+    body = body | {"temperature": 0, "stream": True, "stream_options": {"include_usage": True}}
+    unbroken, broken = send(gateway, path, body), send(gateway, path, body, *cuts)
+    assert broken.whole and len({record.get("id") for record in broken.records}) == 1
+    assert broken.raw.count(b"[DONE]") == unbroken.raw.count(b"[DONE]")
+    assert comparable(broken.records) == comparable(unbroken.records)
+
+
+def test_an_unstreamed_answer_goes_on_from_where_it_was(gateway):
+    def generated():
+        return gateway.metric("llama_gateway_generation_tokens_total")
+
+    body, before = COUNT | {"temperature": 0}, generated()
+    answer = json.loads(send(gateway, TEXT, body, '"6"').raw)
+    assert answer["choices"][0]["text"] == " 4, 5, 6, 7,"
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (8, 12)
+    assert generated() - before == 12
+    # The new engine made only the 4 tokens that were missing.
+    assert gateway.metric("llamacpp:tokens_predicted_total") == 4
+
+
+def test_a_schema_holds_across_seams_beside_a_character_and_inside_a_word(gateway):
+    schema = {"type": "json_schema", "json_schema": {"schema": CITY}}
+    body = FRANCE | {"stream": True, "temperature": 0, "max_tokens": 14, "response_format": schema}
+    stream = send(gateway, CHAT, body, "東", '"Paris"')
+    assert json.loads(joined(stream, "content")) == CITY["const"]
+
+
+def test_reasoning_continues_as_reasoning(gateway):
+    body = begun(content="", reasoning_content="1, 2, 3,") | {
+        "stream": True,
+        "temperature": 0,
+        "max_tokens": 9,
+    }
+    body |= {"continue_final_message": "reasoning_content", "add_generation_prompt": False}
+    stream = send(gateway, CHAT, body, '"5"')
+    assert (joined(stream, "reasoning_content"), joined(stream, "content")) == (" 4, 5, 6,", "")
+
+
+def test_an_lmi_stream_continues(gateway):
+    body = {"inputs": "1, 2, 3,", "parameters": {"max_new_tokens": 9}, "stream": True}
+    unbroken, broken = (
+        send(gateway, "/invocations", body),
+        send(gateway, "/invocations", body, '"5"'),
+    )
+    assert (broken.raw, broken.whole) == (unbroken.raw, True)
+    assert json.loads(broken.raw.splitlines()[-1])["generated_text"] == " 4, 5, 6,"
+
+
+def test_the_openai_client_sees_one_answer_with_tools_on_offer(gateway):
+    client = openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none", max_retries=0)
+    options = FRANCE | {"model": "", "tools": TOOLS, "temperature": 0, "max_tokens": 6}
+    expected = client.chat.completions.create(**options).choices[0].message.content
+    gateway.cut('"predicted_n":3')
+    chunks = list(client.chat.completions.create(**options, stream=True))
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == expected
+    assert gateway.cuts_left() == []
+
+
+def test_a_tool_call_in_progress_ends_in_an_error_event(gateway):
+    stream = send(gateway, CHAT, REQUIRED | {"stream": True, "temperature": 0}, '"tool_calls"')
+    assert (stream.whole, stream.error["code"]) == (False, "engine_crashed")
