@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import sys
-import threading
 import time
 from collections.abc import Sequence
 from importlib import import_module
@@ -17,10 +16,12 @@ import uvloop
 
 from llama_gateway.config import ModelSpec
 from llama_gateway.http.accept import Acceptor
+from llama_gateway.http.descriptors import connection_limits
 from llama_gateway.http.listen import socket_folder
 from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
 from llama_gateway.settings import Settings
+from llama_gateway.telemetry.logs import log_in_background
 from llama_gateway.telemetry.metrics import Metrics
 from llama_supervisor.machine import read_machine
 from llama_supervisor.process.lifetime import reap_orphans
@@ -35,8 +36,6 @@ def serve(
     sockets: Sequence[socket.socket], specs: Sequence[ModelSpec], settings: Settings, began: float
 ) -> None:
     """Return after a signal. Raises StartupError if a model cannot be loaded or kept running."""
-    if os.getpid() == 1:
-        threading.Thread(target=reap_orphans, daemon=True).start()
     # While a thread parses a large body, the loop waits this long after each system call.
     sys.setswitchinterval(0.0005)
     with socket_folder() as folder:
@@ -50,19 +49,22 @@ async def _serve(
     folder: str,
     began: float,
 ) -> None:
+    log_writer = log_in_background()
+    limits = connection_limits(settings.queue_size)
+    reaper = asyncio.create_task(reap_orphans()) if os.getpid() == 1 else None
     signals: asyncio.Queue[int] = asyncio.Queue()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     signalled = asyncio.create_task(signals.get())
-    registry = Registry(settings, read_machine(), Metrics(), folder)
+    registry = Registry(settings, read_machine(), Metrics(lambda: log_writer.dropped), folder)
     loading = asyncio.create_task(_load(registry, specs, began))
     # Importing aiohttp takes as long as loading a small model, so the two run side by side.
     await asyncio.to_thread(import_module, "llama_gateway.http.app")
     from llama_gateway.http.app import App
     from llama_gateway.http.connection import HttpServer
 
-    app = App(registry, settings)
-    http = HttpServer(app.handle, settings.client_timeout)
+    app = App(registry, settings, limits.requests)
+    http = HttpServer(app.handle, settings.client_timeout, limits.connections)
     acceptor = Acceptor(sockets, http)
     endings: list[asyncio.Future[Any]] = [signalled, registry.failure]
     try:
@@ -84,6 +86,8 @@ async def _serve(
         acceptor.close()
         await asyncio.gather(loading, http.shutdown(0.1), return_exceptions=True)
         await registry.close()
+        if reaper:
+            reaper.cancel()
 
 
 async def _load(registry: Registry, specs: Sequence[ModelSpec], began: float) -> None:

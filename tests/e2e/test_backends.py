@@ -103,6 +103,15 @@ def test_a_url_gets_its_own_key_and_never_the_callers(gateway):
     assert gateway.post("/v1/images/generations", {"prompt": "x"}).status == 401
 
 
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/v1/audio/speech", "/v1/videos/job-1"])
+def test_a_preflight_needs_no_key_and_reaches_no_further_backend(gateway, path):
+    origin = "http://localhost:3000"
+    headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+    answer = gateway.request("OPTIONS", path, None, headers)
+    assert (answer.status, answer.body) == (200, b"")
+    assert answer.headers["Access-Control-Allow-Origin"] == origin
+
+
 def test_form_routes_get_multipart_and_binary_answers_come_back_untouched(gateway):
     told = invoke(gateway, {"prompt": "a dog"}, "/paint").json()
     assert told["headers"]["Content-Type"].startswith("multipart/form-data; boundary=")

@@ -5,7 +5,7 @@ several can run at once. With `--embeddings` it gives vectors, and with `--mmpro
 
 A request's `fake` member holds its cues. An embedding counts as a single token.
   name    what the journal calls it (default: the path)
-  gate    wait for this file to exist before the token numbered `at` (default 0)
+  gate    wait for this file to exist before the token numbered `at` (default 0), or at "end"
   fault   do this before the token numbered `at`: crash, cut, hang, spin, overflow or drop
   times   only the first so many tries meet the fault
   tokens  how many tokens to send, each of `size` bytes
@@ -161,6 +161,8 @@ def _serve():
             await response.write(chunk(number + 1, {"content": "x" * cues.get("size", 1)}))
         usage = {"prompt_tokens": 5, "completion_tokens": count}
         await response.write(chunk(count, {}, "stop", usage=usage) + b"data: [DONE]\n\n")
+        if cues.get("at") == "end":
+            await wait_and_fail(cues)
         return response
 
     async def embed(request):

@@ -20,9 +20,9 @@ async def empty_gateway(settings):
     """Yield a registry with nothing loaded, and a client of the gateway around it."""
     with tempfile.TemporaryDirectory() as sockets:
         registry = Registry(settings, MACHINE, Metrics(), sockets)
-        app = App(registry, settings)
+        app = App(registry, settings, most_requests=500)
         app.start()
-        http = HttpServer(app.handle, settings.client_timeout)
+        http = HttpServer(app.handle, settings.client_timeout, most_connections=600)
         listener = await asyncio.get_running_loop().create_server(http, "127.0.0.1", 0)
         url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
         try:

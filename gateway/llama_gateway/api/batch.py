@@ -45,7 +45,7 @@ def is_openai_record(record: Any) -> bool:
 
 
 async def answer_records(
-    job: Job, route: Route | None, records: Iterable[Any], *, as_array: bool = False
+    job: Job, route: Route | None, records: Iterable[Any], count: int, *, as_array: bool = False
 ) -> Events:
     """Answer each record, given as text or already parsed.
 
@@ -54,6 +54,7 @@ async def answer_records(
     # Each record chooses its own model. The likeliest one decides how many run at once.
     usual = resolve(job, route).model if route else job.registry.default
     bulk = job.in_bulk(usual)
+    job.request.expect(count)
     answers = in_order(lambda record: _answer(bulk, route, record), records, width(usual))
     yield Head(200, CIMultiDict({"Content-Type": JSON if as_array else lines.MEDIA_TYPE}))
     before = b"["
@@ -61,6 +62,7 @@ async def answer_records(
         async for answer in answers:
             yield before + answer if as_array else answer
             before = b","
+    job.request.raise_outage()
     if as_array:
         yield b"]\n"
 
@@ -76,6 +78,9 @@ async def _answer(bulk: Job, route: Route | None, record: Any) -> bytes:
                 record = await job.parse(text)
             status, answer = await _run(job, route, record, text)
         except GatewayError as error:
+            if error.code == "shutting_down":  # No later record can be answered either.
+                raise
+            job.request.failed(error)
             status, answer = error.status, {"error": error.as_dict()}
         return orjson.dumps(_line(record, status, answer), option=orjson.OPT_APPEND_NEWLINE)
 
@@ -94,6 +99,8 @@ async def _run(job: Job, route: Route | None, record: Any, text: bytes | None) -
             holder["stream"], text = False, None
             holder.pop("stream_options", None)
     reply = await read_whole(await answer_document(job, route, record, text))
+    if reply.status >= 400:
+        job.request.failed(engine_errors.as_error(reply))
     return reply.status, await offload(len(reply.body), _as_json, reply)
 
 

@@ -83,12 +83,12 @@ async def _answer_invocation(job: Job, route: Route | None, body: bytes, media_t
                 raise
         else:
             if batch.is_openai_record(value):
-                return batch.answer_records(job, route, [value])
+                return batch.answer_records(job, route, [value], 1)
             if _is_array_of_records(value):
-                return batch.answer_records(job, route, value, as_array=not is_lines)
+                return batch.answer_records(job, route, value, len(value), as_array=not is_lines)
             return await _answer_json(job, route, value, body)
-    await offload(len(body), lines.check_count, body)
-    return batch.answer_records(job, route, lines.split(body))
+    count = await offload(len(body), lines.check_count, body)
+    return batch.answer_records(job, route, lines.split(body), count)
 
 
 def _is_array_of_records(value: Any) -> bool:

@@ -64,6 +64,8 @@ async def answer_inputs(job: Job, document: Document) -> Answer:
         return _stream(job, target, Generation(prompts[0], options))
     is_list = isinstance(document["inputs"], list)
     parent = job.in_bulk(target.model) if is_list else job
+    if is_list:
+        job.request.expect(len(prompts))
 
     async def generate(prompt: str) -> Document:
         with parent.item(len(prompt)) as item:

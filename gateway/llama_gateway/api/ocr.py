@@ -1,6 +1,7 @@
 """OCR, in the shape that SageMaker's vision guides use: a chat request for each page."""
 
 import logging
+from functools import partial
 from typing import Any
 
 from llama_gateway.api import fields
@@ -28,6 +29,7 @@ async def read_images(job: Job, document: Document) -> Reply:
         message = f"OCR needs a model that reads images. {PROJECTOR_REMEDY}"
         raise GatewayError(501, "ocr_not_supported", message)
     bulk, loader, at_once = job.in_bulk(target.model), Loader(len(images)), width(target.model)
+    job.request.expect(len(images))
     refusals: list[GatewayError] = []
 
     def failed(error: GatewayError) -> Document:
@@ -35,24 +37,25 @@ async def read_images(job: Job, document: Document) -> Reply:
             refusals.append(error)
         return {"error": error.as_dict()["message"]}
 
-    async def read_page(uri: str) -> Document:
+    async def read_page(image: Job, uri: str) -> Document:
         try:
-            with bulk.item(len(uri)) as item:
+            with image.item(len(uri)) as item:
                 return _page_result(await item.ask(target, _chat_request(options, uri)))
         except GatewayError as error:
             return failed(error)
 
     async def read_image(source: Any) -> Document:
-        if not isinstance(source, str | bytes):
-            return {"error": "An image must be a text: base64, a data URI or a URL."}
         try:
             with bulk.item() as item:
+                if not isinstance(source, str | bytes):
+                    raise invalid("image", "An image must be a text: base64, a data URI or a URL.")
                 pages = await loader.image(item, source)
-                return _image_result(await all_in_order(read_page, pages, at_once))
+                return _image_result(await all_in_order(partial(read_page, item), pages, at_once))
         except GatewayError as error:
             return failed(error)
 
     results = await all_in_order(read_image, images, at_once)
+    job.request.raise_outage()
     if refusals and all("error" in result for result in results):
         raise refusals[0]  # Nothing was read and the fault is ours, so the caller should retry.
     return own_reply({"results": [{"index": i, **result} for i, result in enumerate(results)]})

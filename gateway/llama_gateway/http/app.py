@@ -24,9 +24,10 @@ log = logging.getLogger(__name__)
 
 
 class App:
-    def __init__(self, registry: Registry, settings: Settings) -> None:
+    def __init__(self, registry: Registry, settings: Settings, most_requests: int) -> None:
         self._registry = registry
         self._settings = settings
+        self._most_requests = most_requests
         self._started = False
         self._draining = False
         self._active: InFlight[asyncio.Timeout] = InFlight()
@@ -47,9 +48,10 @@ class App:
                 scope.reschedule(0)
 
     async def handle(self, http: web.BaseRequest) -> web.StreamResponse:
-        record = RequestRecord(request_id(http.headers), http.method)
-        request = Request(record, Lease(self._registry.budget))
-        responder = Responder(http, self._settings.client_timeout, last=self._draining)
+        record = RequestRecord(request_id(http.headers), http.method, path=http.rel_url.raw_path)
+        request = Request(record, Lease(self._registry.budget), report=self._report_record)
+        last = self._draining or len(self._active) >= self._most_requests
+        responder = Responder(http, self._settings.client_timeout, last=last)
         responder.add_header(REQUEST_ID, record.id)
         origin, default = http.headers.get("Origin"), self._registry.default
         if origin and default and default.features.allows_any_origin:  # Follow the engine's policy.
@@ -67,7 +69,7 @@ class App:
                     context = Context(http, path, request, self._registry, self._settings)
                     self._admit(endpoint, context)
                     await responder.send(await endpoint.handler(context))
-                outcome = "ok" if (responder.status or 0) < 400 else "backend_error"
+                outcome = _outcome_of(responder.status)
             except (ReaderStalledError, ConnectionError):
                 raise
             except Exception as cause:
@@ -82,10 +84,19 @@ class App:
             responder.abort()
         finally:
             self._active.done(scope)
+            # SDKs hang up at a stream's last event. A line of a batch may only look like one.
+            if outcome == "cancelled" and record.records is None and responder.has_sent_all:
+                outcome = _outcome_of(responder.status)
             self._registry.metrics.record(request.finish(responder.status or CLIENT_LEFT, outcome))
             if not (record.route in endpoints.ROUTINE and outcome in ("ok", "loading")):
                 log_request(record)
         return responder.response or web.Response()
+
+    def _report_record(self, record: RequestRecord) -> None:
+        """The line of a batch sums up its records, so only one that failed needs its own."""
+        self._registry.metrics.record(record)
+        if record.outcome != "ok":
+            log_request(record)
 
     def _admit(self, endpoint: Endpoint, context: Context) -> None:
         """Raise, before any body is read, unless the gateway is serving and the key is right."""
@@ -95,10 +106,16 @@ class App:
         # Until a model is planned, it is not known whether there is a key.
         if not (endpoint.always_open and (self._started or registry.models)):
             self._check_serving()
+        if len(self._active) > self._most_requests and not endpoint.routine:
+            message = (
+                f"{self._most_requests} requests are open, which is all that the limit on open "
+                "files allows. Retry later, add instances, or raise the server's `ulimit -n`."
+            )
+            raise GatewayError(429, "too_many_connections", message, retry_after=1)
         if authorized or endpoint.key is Key.NONE:
             return
         only_reads = http.method in SAFE_METHODS and not http.body_exists
-        is_default = registry.default and registry.owner(context.path) is registry.default
+        is_default = registry.default and context.owner() is registry.default
         if not (endpoint.key is Key.ENGINE and only_reads and is_default):
             raise missing_key()
 
@@ -108,6 +125,10 @@ class App:
         if not self._started:
             phase = "loading" if self._registry.models else "being found or downloaded"
             raise unavailable("loading", f"The model is {phase}. Wait until /ping answers 200.")
+
+
+def _outcome_of(status: int | None) -> str:
+    return "ok" if (status or 0) < 400 else "backend_error"
 
 
 def _as_gateway_error(cause: Exception, request_id: str) -> GatewayError:

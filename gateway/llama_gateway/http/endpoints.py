@@ -18,6 +18,7 @@ from llama_gateway.headers import end_to_end
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, Attributes, custom_attributes
 from llama_gateway.http.read_body import read_body
 from llama_gateway.routes import canonical_path, passthrough
+from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.types import Answer, Reply, json_reply
@@ -37,6 +38,16 @@ class Context:
 
     def attributes(self) -> Attributes:
         return custom_attributes(self.http.headers.get(CUSTOM_ATTRIBUTES, ""))
+
+    def owner(self) -> Model | None:
+        """The model for a path that the gateway only passes on.
+
+        A browser sends no key with a CORS preflight. The default engine answers such a one for
+        any path, so that no other backend is reached without the key.
+        """
+        if self.http.method == "OPTIONS" and not self.request.authorized:
+            return self.registry.default
+        return self.registry.owner(self.path)
 
     async def read(self) -> tuple[Job, bytes]:
         http, request, settings = self.http, self.request, self.settings
@@ -95,7 +106,7 @@ async def _retrieve_model(context: Context) -> Reply:
 
 async def _pass_through(context: Context) -> Answer:
     job, body = await context.read()
-    if (model := context.registry.owner(context.path)) is None:
+    if (model := context.owner()) is None:
         message = f"Nothing loaded serves {context.path[:200]!r}. /v1/models lists what is."
         raise GatewayError(404, "not_found", message)
     context.request.memory.check(0)  # Answers that wait for slow readers may fill the budget.

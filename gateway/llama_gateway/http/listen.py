@@ -1,10 +1,8 @@
 """The gateway's listening sockets, and the private folder for its backends' sockets."""
 
 import errno
-import resource
 import socket
 import tempfile
-from contextlib import suppress
 
 from llama_supervisor.errors import StartupError
 
@@ -14,7 +12,6 @@ _LONGEST_FOLDER = 60  # A Unix socket's whole path may have only about 104 bytes
 
 def listen(host: str | None, port: int, stall_seconds: float) -> list[socket.socket]:
     """Without a host, listen on all interfaces, for both IPv4 and IPv6."""
-    _allow_many_connections()
     sockets: list[socket.socket] = []
     try:
         name = host.strip("[]") if host else None
@@ -54,12 +51,3 @@ def socket_folder() -> tempfile.TemporaryDirectory[str]:
             "There is no writable temporary folder for the engine's socket. Mount one at /tmp "
             "(an emptyDir in Kubernetes), or name one with a short path in TMPDIR."
         ) from None
-
-
-def _allow_many_connections() -> None:
-    """A full queue needs more descriptors than the usual soft limit of 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = 65536 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-    if soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

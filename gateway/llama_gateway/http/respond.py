@@ -7,10 +7,12 @@ from contextlib import aclosing
 from aiohttp import web
 
 from llama_gateway.api import engine_errors
+from llama_gateway.api.endings import ends_stream
 from llama_gateway.errors import GatewayError
 from llama_gateway.serving.types import Answer, Head, KeepAlive, Reply, json_reply
 
 _PIECE = 64 * 1024
+_LONGEST_LAST_EVENT = 1024 * 1024  # Searching a larger part would hold up the event loop.
 
 
 class ReaderStalledError(Exception):
@@ -27,10 +29,21 @@ class Responder:
         self._headers: dict[str, str] = {}
         self._origin: str | None = None
         self._head: Head | None = None
+        self._latest = b""
+        self._written = 0
 
     @property
     def status(self) -> int | None:
         return None if self.response is None else self.response.status
+
+    @property
+    def has_sent_all(self) -> bool:
+        """Whether the caller has the whole answer, though the transfer may not have ended."""
+        if self.response is None:
+            return False
+        if self.response.content_length is not None:
+            return self._written >= self.response.content_length
+        return len(self._latest) < _LONGEST_LAST_EVENT and ends_stream(self._latest)
 
     def add_header(self, name: str, value: str) -> None:
         self._headers[name] = value
@@ -108,6 +121,8 @@ class Responder:
                 await self._in_time(self.response.write(memoryview(data)[start : start + _PIECE]))
         elif data:
             await self.response.write(data)
+        self._latest = data or self._latest
+        self._written += len(data)
 
     async def _finish(self, unsent: int) -> None:
         assert self.response is not None

@@ -13,19 +13,17 @@ from collections.abc import Sequence
 from llama_supervisor.errors import StartupError
 from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
 from llama_supervisor.process.exits import explain_exit
-from llama_supervisor.process.lifetime import die_with_parent, signal_group
+from llama_supervisor.process.lifetime import signal_group, start_process
 
 
 async def resolve_in_child(specs: Sequence[EngineSpec], binary: str | None) -> list[ResolvedEngine]:
     if not specs:
         return []
     # The working directory may be a model folder, and -P keeps its code from being imported.
-    worker = await asyncio.create_subprocess_exec(
+    worker = await start_process(
         *(sys.executable, "-P", "-m", "llama_gateway.loading.worker"),
         stdin=asyncio.subprocess.PIPE,
         stdout=asyncio.subprocess.PIPE,
-        start_new_session=True,
-        preexec_fn=die_with_parent(),
     )
     try:
         output, _ = await worker.communicate(pickle.dumps((specs, binary)))

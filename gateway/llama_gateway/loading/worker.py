@@ -4,7 +4,7 @@ import os
 import pickle
 import sys
 
-from llama_gateway.telemetry.logs import configure_logging
+from llama_gateway.telemetry.logs import configure_logging, log_in_background
 from llama_supervisor.errors import StartupError
 from llama_supervisor.plan.resolve import resolve_engines
 
@@ -13,6 +13,7 @@ def main() -> None:
     result_pipe = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints goes to the log, and not into the result.
     configure_logging()
+    log_writer = log_in_background()
     result: object
     try:
         result = resolve_engines(*pickle.load(sys.stdin.buffer))
@@ -20,7 +21,7 @@ def main() -> None:
         result = StartupError(str(error))
     with result_pipe:
         pickle.dump(result, result_pipe)
-    sys.stderr.flush()
+    log_writer.drain()
     os._exit(0)  # A library's leftover thread must not delay the load.
 
 

@@ -102,7 +102,7 @@ class Model:
             context=features.context,
             slots=features.slots,
             ready=self.replica.state is State.READY,
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + self._backlog(),
             running=len(scheduler.running),
             restarts=self.crashes.restarts if supervisor else None,
             memory=child.memory() if child else 0,
@@ -121,6 +121,11 @@ class Model:
         await replica.stop()
         self._replicas.discard(replica)
         self._budget.release(replica)
+
+    def _backlog(self) -> int:
+        """The records that batches have yet to send here."""
+        batches = {batch for request in self._requests for batch in request.batches()}
+        return sum(each.backlog for each in batches if each.backend in (self.name, None))
 
     def _on_change(self, replica: Replica) -> None:
         """The queue hands out slots only while the current replica is ready."""

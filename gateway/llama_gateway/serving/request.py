@@ -3,24 +3,49 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 
+from llama_gateway.errors import GatewayError
 from llama_gateway.serving.budget import Lease
 from llama_gateway.serving.usage import Usage
 from llama_gateway.telemetry.request_log import NO_BACKEND, RequestRecord
+
+# These errors, and every 503, say nothing about the record that met them.
+_OUTAGES = ("unreachable", "connection_lost", "backend_stalled")
+
+
+@dataclass(slots=True, eq=False)
+class Batch:
+    """The progress of a request that consists of records."""
+
+    backlog: int  # These records have not reached a queue yet.
+    backend: str | None = None  # The latest record went here, so the backlog probably will too.
+    begun: int = 0
+    outcomes: set[str] = field(default_factory=lambda: {"ok"})
+    outage: GatewayError | None = None
 
 
 class Request:
     """The only writer of its record, which becomes its log line and its part of the metrics."""
 
-    __slots__ = ("_on_end", "_parent", "authorized", "began", "deadline", "memory", "record")
-
-    def __init__(self, record: RequestRecord, memory: Lease, parent: "Request | None" = None):
+    def __init__(
+        self,
+        record: RequestRecord,
+        memory: Lease,
+        parent: "Request | None" = None,
+        report: Callable[[RequestRecord], None] = lambda record: None,
+    ) -> None:
+        """If this becomes a batch, `report` is told of each of its records as that ends."""
         self.record = record
         self.memory = memory
-        self.began: float = parent.began if parent else time.monotonic()
+        self.began = time.monotonic()
         self.deadline: float | None = parent.deadline if parent else None
         self.authorized: bool = parent.authorized if parent else False
         self._parent = parent
+        self._report = report
+        self._batch: Batch | None = None
+        self._in_backlog_of = parent._batch if parent else None
+        self._error: GatewayError | None = None
         self._on_end: list[Callable[[Request], None]] = []
 
     def on_end(self, callback: Callable[["Request"], None]) -> None:
@@ -39,11 +64,14 @@ class Request:
             self.record.backend = backend
             if self.record.route == "/invocations":
                 self.record.route = path
+        if self._batch:
+            self._batch.backend = backend
         if self._parent:
             self._parent.routed(backend, path)
 
     def waited(self, seconds: float) -> None:
         self.record.queue_seconds = (self.record.queue_seconds or 0) + seconds
+        self._leave_backlog()
 
     def crashed(self) -> None:
         self.record.crashes += 1
@@ -61,28 +89,83 @@ class Request:
         record = self.record
         record.status, record.outcome = status, outcome
         record.seconds = time.monotonic() - self.began
+        if self._batch and record.records:  # They count in its place, unless it failed by itself.
+            record.is_counted = outcome not in self._batch.outcomes
         return record
+
+    def expect(self, records: int) -> None:
+        """Make this a batch. Each of its items is then a record, and counts as a request does."""
+        self._batch = Batch(records)
+        self.record.records = 0
+
+    def batches(self) -> Iterator[Batch]:
+        """The batch that this is, and those that it is a part of."""
+        if self._batch:
+            yield self._batch
+        if self._parent:
+            yield from self._parent.batches()
+
+    def failed(self, error: GatewayError) -> None:
+        """Note an item's error, where that is caught before it leaves `item`."""
+        self._error = self._error or error
+        if error.status == 503 or error.code in _OUTAGES:
+            for batch in self.batches():
+                batch.outage = batch.outage or error
+
+    def raise_outage(self) -> None:
+        """Raise if the service failed one of the records, so that the caller tries again."""
+        if self._batch and self._batch.outage:
+            raise self._batch.outage
 
     @contextmanager
     def item(self) -> Iterator["Request"]:
         """One item of this request. Its memory is released, and its counts added, when it ends."""
-        own = self.record
-        item = Request(RequestRecord(own.id, own.method, "/invocations"), Lease(self.memory), self)
+        record = RequestRecord(self.record.id, self.record.method, "/invocations")
+        if self._batch:
+            self._batch.begun += 1
+            record.id += f"/{self._batch.begun}"
+        item, cancelled = Request(record, Lease(self.memory), self, self._report), False
         try:
             yield item
+        except GatewayError as error:
+            item.failed(error)
+            raise
+        except BaseException:
+            cancelled = True
+            raise
         finally:
-            item._end()
-            self._add(item.record)
+            cause = item._error
+            item.finish(*((cause.status, cause.code) if cause else (200, "ok")))
+            self._add(item, cancelled=cancelled)
 
     def _end(self) -> None:
+        self._leave_backlog()
         self.memory.release()
         for callback in self._on_end:
             callback(self)
 
-    def _add(self, item: RequestRecord) -> None:
-        first = item.first_token_seconds
-        usage = Usage(item.prompt_tokens, item.cached_tokens, item.generated_tokens)
-        self.used(usage, first and self.began + first)
-        self.record.crashes += item.crashes
-        if item.queue_seconds is not None:  # Items wait side by side, so the longest wait counts.
-            self.record.queue_seconds = max(self.record.queue_seconds or 0, item.queue_seconds)
+    def _leave_backlog(self) -> None:
+        if self._in_backlog_of:
+            self._in_backlog_of.backlog -= 1
+            self._in_backlog_of = None
+        if self._parent:
+            self._parent._leave_backlog()
+
+    def _add(self, item: "Request", *, cancelled: bool) -> None:
+        own, part = self.record, item.record
+        first = part.first_token_seconds
+        usage = Usage(part.prompt_tokens, part.cached_tokens, part.generated_tokens)
+        self.used(usage, first and item.began + first)
+        own.crashes += part.crashes
+        if part.queue_seconds is not None:  # Items wait side by side, so the longest wait counts.
+            own.queue_seconds = max(own.queue_seconds or 0, part.queue_seconds)
+        if self._batch is None:  # It is a part of this request, such as one page of an image.
+            self._error = self._error or item._error
+            return
+        if cancelled:  # The batch's own outcome says why, so only its tokens count.
+            part.is_counted = False
+        else:
+            own.records = (own.records or 0) + 1
+            own.records_failed += bool(item._error or part.records_failed)
+            self._batch.outcomes.add(part.outcome)
+        self._report(part)

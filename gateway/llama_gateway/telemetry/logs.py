@@ -1,6 +1,11 @@
 """Set up the process's log, which goes to standard error."""
 
+import atexit
+import io
 import logging
+import sys
+
+from llama_gateway.telemetry.stderr import BackgroundWriter
 
 
 def configure_logging() -> None:
@@ -9,6 +14,17 @@ def configure_logging() -> None:
     for package in ("llama_gateway", "llama_supervisor"):
         logging.getLogger(package).setLevel(logging.INFO)
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+
+
+def log_in_background() -> BackgroundWriter:
+    """From now on, nothing that this process writes to `sys.stderr` can block it."""
+    writer, before = BackgroundWriter(2), sys.stderr
+    sys.stderr = io.TextIOWrapper(writer, "utf-8", "backslashreplace", write_through=True)
+    for handler in logging.getLogger().handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is before:
+            handler.setStream(sys.stderr)
+    atexit.register(writer.drain)
+    return writer
 
 
 def _is_our_fault(record: logging.LogRecord) -> bool:

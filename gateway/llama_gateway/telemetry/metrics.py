@@ -1,5 +1,6 @@
 """The series that requests add to. Label values come from our tables, never from callers."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,11 +9,13 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disa
 from llama_gateway.telemetry.request_log import RequestRecord
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 900, 3600)
+_REFUSALS = ("queue_full", "deadline_unreachable", "buffers_full", "too_many_connections")
 _GAPS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
 class Metrics:
-    def __init__(self) -> None:
+    def __init__(self, dropped_lines: Callable[[], int] = lambda: 0) -> None:
+        self.dropped_lines = dropped_lines
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.of = cache(_labelled)  # Calling `labels` is slow enough to show in a profile.
         self.registry = registry = CollectorRegistry()
@@ -74,15 +77,24 @@ class Metrics:
                 series.remove_by_labels({"backend": backend})
 
     def record(self, request: RequestRecord) -> None:
+        if request.is_counted:
+            self._count(request)
+        if request.records is None:  # The records of a batch have added their own.
+            self._add_usage(request)
+
+    def _count(self, request: RequestRecord) -> None:
         backend, status, outcome = request.backend, str(request.status), request.outcome
         self.of(self.requests, request.route, backend, status, outcome).inc()
         self.of(self.duration, request.route, status).observe(request.seconds)
         if outcome == "cancelled":
             self.of(self.cancellations, backend).inc()
-        elif outcome in ("queue_full", "deadline_unreachable", "buffers_full"):
+        elif outcome in _REFUSALS:
             self.of(self.refusals, backend, outcome).inc()
         elif outcome == "ok" and request.queue_seconds is not None:
             self.of(self.inference, backend).observe(request.seconds)
+
+    def _add_usage(self, request: RequestRecord) -> None:
+        backend = request.backend
         if request.first_token_seconds is not None:
             self.of(self.first_token, backend).observe(request.first_token_seconds)
         if request.prompt_tokens or request.generated_tokens:

@@ -51,6 +51,8 @@ class _Families:
 
 def render(metrics: Metrics, models: Sequence[ModelSnapshot], buffered: int) -> bytes:
     families = [*metrics.registry.collect(), *_state(models, buffered)]
+    doc, dropped = "Log lines that standard error did not take.", metrics.dropped_lines()
+    families.append(CounterMetricFamily("llama_gateway_log_lines_dropped", doc, dropped))
     for model in models:
         if model.is_default:
             families += list(_vllm_aliases(families, model))

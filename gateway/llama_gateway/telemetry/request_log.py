@@ -4,11 +4,13 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from urllib.parse import quote
 
 import orjson
 
 CLIENT_LEFT = 499  # nginx uses this status, so dashboards know it.
 NO_BACKEND = "none"
+_LONGEST_PATH = 200
 _ON_TERMINAL = sys.stderr.isatty()
 
 
@@ -17,6 +19,7 @@ class RequestRecord:
     id: str
     method: str
     route: str = "other"
+    path: str = ""  # This is the caller's text, still percent-encoded and without its query.
     backend: str = NO_BACKEND
     status: int = 0
     outcome: str = ""  # This is "ok", or the code of what went wrong.
@@ -27,6 +30,9 @@ class RequestRecord:
     cached_tokens: int = 0
     generated_tokens: int = 0
     crashes: int = 0
+    records: int | None = None  # Only a batch has these. They are counted as they end.
+    records_failed: int = 0
+    is_counted: bool = True  # It counts as one request in the metrics.
 
 
 def log_request(record: RequestRecord) -> None:
@@ -46,6 +52,10 @@ def log_request(record: RequestRecord) -> None:
         "generated_tokens": record.generated_tokens,
         "crashes": record.crashes,
     }
+    if record.route == "other":
+        fields["path"] = quote(record.path, safe="/%:", errors="replace")[:_LONGEST_PATH]
+    if record.records is not None:
+        fields |= {"records": record.records, "records_failed": record.records_failed}
     if _ON_TERMINAL:
         line = " ".join(f"{name}={value}" for name, value in fields.items() if value).encode()
     else:

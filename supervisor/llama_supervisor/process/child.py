@@ -13,7 +13,7 @@ import psutil
 
 from llama_supervisor.errors import StartupError
 from llama_supervisor.launch import LaunchPlan
-from llama_supervisor.process.lifetime import die_with_parent, signal_group
+from llama_supervisor.process.lifetime import signal_group, start_process
 
 _CHUNK = 64 * 1024
 _STOP_SECONDS = 2
@@ -37,7 +37,7 @@ class Child:
         """Resident bytes, descendants included."""
         total = 0
         for process in self._family():
-            with suppress(psutil.Error):
+            with suppress(psutil.Error, OSError):
                 total += process.memory_info().rss
         return total
 
@@ -45,7 +45,7 @@ class Child:
         """Whether it has computed, or read from disk, since the last call."""
         cpu, disk = 0.0, 0
         for process in self._family():
-            with suppress(psutil.Error, AttributeError):  # macOS counts no I/O
+            with suppress(psutil.Error, OSError, AttributeError):  # macOS counts no I/O
                 cpu += sum(process.cpu_times()[:4])
                 disk += process.io_counters().read_bytes
         then, cpu_then, disk_then = self._sample
@@ -70,7 +70,7 @@ class Child:
         try:
             process = psutil.Process(self.pid)
             return [process, *process.children(recursive=True)]
-        except psutil.Error:
+        except (psutil.Error, OSError):  # Reading /proc takes a descriptor.
             return []
 
     async def _relay_output(self, stream: asyncio.StreamReader, label: bytes) -> None:
@@ -94,15 +94,13 @@ async def spawn(name: str, plan: LaunchPlan) -> Child:
     if not plan.address.startswith("http://"):
         Path(plan.address).unlink(missing_ok=True)  # the engine leaves its socket file behind
     try:
-        process = await asyncio.create_subprocess_exec(
+        process = await start_process(
             *plan.argv,
             env=dict(plan.env),
             cwd=plan.cwd,
             stdin=asyncio.subprocess.DEVNULL,
             stdout=asyncio.subprocess.PIPE,
             stderr=asyncio.subprocess.STDOUT,
-            start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain
-            preexec_fn=die_with_parent(),
         )
     except OSError as error:
         raise StartupError(

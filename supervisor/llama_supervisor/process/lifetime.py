@@ -1,17 +1,39 @@
 """Tie other processes' lives to ours: none outlives us, and none is left a zombie."""
 
+import asyncio
 import ctypes
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 _PR_SET_PDEATHSIG = 1
 
+# The event loop collects the exits of these children, so the reaper must leave them alone.
+_started: set[asyncio.subprocess.Process] = set()
+_starting: set[object] = set()  # These children may exist, but their ids are not yet known.
 
-def die_with_parent() -> Callable[[], None] | None:
+
+async def start_process(*argv: str, **options: Any) -> asyncio.subprocess.Process:
+    """The one way for the serving process to start a child. Call it only on the event loop."""
+    _started.difference_update([each for each in _started if each.returncode is not None])
+    _starting.add(token := object())
+    try:
+        process = await asyncio.create_subprocess_exec(
+            *argv,
+            start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain.
+            preexec_fn=_die_with_parent(),
+            **options,
+        )
+    finally:
+        _starting.remove(token)
+    _started.add(process)
+    return process
+
+
+def _die_with_parent() -> Callable[[], None] | None:
     """A `preexec_fn` by which Linux kills the child when we die, even of SIGKILL."""
     if sys.platform != "linux":
         return None
@@ -31,19 +53,19 @@ def signal_group(leader: int, number: signal.Signals) -> None:
         os.killpg(leader, number)
 
 
-def reap_orphans() -> None:
-    """As PID 1, collect the exited processes that we inherit. Runs for ever, in a thread.
-
-    waitpid(-1) would steal exit statuses from the event loop. So only look at a zombie, and
-    take it if its owner has not done so a second later.
-    """
-    seen = None
+async def reap_orphans() -> None:
+    """As PID 1, collect the exited processes that we inherit. This runs for ever."""
     while True:
-        zombie = None
-        with suppress(ChildProcessError):
+        reap_unknown_children()
+        await asyncio.sleep(1)
+
+
+def reap_unknown_children() -> None:
+    """Look at each zombie before taking it, since waitpid(-1) could take an engine's status."""
+    known = {each.pid for each in _started if each.returncode is None}
+    with suppress(ChildProcessError):
+        while not _starting:
             zombie = os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
-            if zombie and zombie.si_pid == seen:
-                os.waitpid(zombie.si_pid, os.WNOHANG)
-                continue
-        seen = zombie.si_pid if zombie else None
-        time.sleep(1)
+            if zombie is None or zombie.si_pid in known:
+                return
+            os.waitpid(zombie.si_pid, os.WNOHANG)

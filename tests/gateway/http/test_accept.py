@@ -23,6 +23,16 @@ class Recorder(asyncio.Protocol):
         self.transport.close()
 
 
+class Roomy:
+    room = 1000
+
+    def __init__(self, received):
+        self.received = received
+
+    def __call__(self):
+        return Recorder(self.received)
+
+
 class ShortOfDescriptors(socket.socket):
     failures = 2
 
@@ -39,7 +49,7 @@ async def order_of(lines, listener):
     with ExitStack() as stack:
         for line in lines:
             stack.enter_context(socket.create_connection(listener.getsockname())).sendall(line)
-        stack.callback(Acceptor([listener], lambda: Recorder(received)).close)
+        stack.callback(Acceptor([listener], Roomy(received)).close)
         return [await asyncio.wait_for(received.get(), 30) for _ in lines]
 
 

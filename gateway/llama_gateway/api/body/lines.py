@@ -49,10 +49,11 @@ def _is_request(line: bytes) -> bool:
     return isinstance(value, dict) and not _REQUEST_KEYS.isdisjoint(value)
 
 
-def check_count(text: bytes) -> None:
+def check_count(text: bytes) -> int:
     count = sum(1 for _ in islice(split(text), limits.RECORDS + 1))
     if count == 0:
         raise GatewayError(400, "invalid_json", "The body is empty. Send one JSON record a line.")
     if count > limits.RECORDS:
         message = f"The body has more than {limits.RECORDS:,} records. Split it into smaller files."
         raise GatewayError(413, "too_many_records", message)
+    return count
