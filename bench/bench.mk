@@ -1,4 +1,4 @@
-.PHONY: bench bench-faults bench-limits
+.PHONY: bench bench-faults bench-limits bench-sizing
 
 # An installed package comes with bytecode. Without it, every start would compile the sources.
 bench: $(DEV)
@@ -10,3 +10,6 @@ bench-faults: $(DEV)
 
 bench-limits: $(DEV)
 	$(BIN)/python -m bench.limits $(ARGS)
+
+bench-sizing: $(DEV)
+	$(BIN)/python -m bench.limits.sizing $(ARGS)

@@ -48,7 +48,7 @@ RUN CC=gcc-14 CXX=g++-14 CUDAHOSTCXX=g++-14 cmake -S . -B /build -G Ninja \
         -DLLAMA_BUILD_APP=OFF \
         -DLLAMA_BUILD_EXAMPLES=OFF \
         -DLLAMA_BUILD_TESTS=OFF \
-    && cmake --build /build --target llama-server --parallel "$(nproc)" \
+    && cmake --build /build --target llama-server llama-fit-params --parallel "$(nproc)" \
     && cp -r LICENSE licenses /build/bin/
 
 # Nothing above reads this repository, so a change to the gateway compiles nothing.
@@ -81,6 +81,8 @@ COPY --from=engine / /opt/llama.cpp
 COPY --from=gateway /opt/llama-gateway /opt/llama-gateway
 COPY docker/healthcheck.py /opt/llama-gateway/
 ENV PATH=/opt/llama-gateway/bin:/opt/llama.cpp:$PATH
+# SageMaker gives a container its whole instance, even where no cgroup limit says so.
+ENV LLAMA_GATEWAY_MEMORY=100%
 LABEL org.opencontainers.image.title=llama-gateway \
       org.opencontainers.image.licenses=MIT \
       com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true

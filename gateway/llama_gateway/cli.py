@@ -81,22 +81,27 @@ def _serve(arguments: list[str]) -> int:
 
 def _plan(arguments: list[str]) -> int:
     import shlex
+    from tempfile import gettempdir
 
     from llama_gateway.config import declared_models
     from llama_gateway.loading.plan import engine_specs, plan_models, socket_paths
+    from llama_gateway.loading.report import memory_report
     from llama_gateway.serving.budget import Budget
     from llama_supervisor.flags.listen import listen_address
-    from llama_supervisor.machine import read_machine
+    from llama_supervisor.machine import is_in_memory, read_machine
     from llama_supervisor.plan.describe import describe
     from llama_supervisor.plan.resolve import resolve_engines
 
     settings = load_settings(os.environ)
     host, port = listen_address(arguments, os.environ)
-    specs, machine = declared_models(arguments, settings.config), read_machine()
+    specs = declared_models(arguments, settings.config)
+    machine = read_machine(allowed=settings.memory)
     engines = resolve_engines(engine_specs(specs), settings.engine)
-    available = Budget(machine.memory).available
+    budget = Budget(machine.memory, prompts_in_memory=is_in_memory(Path(gettempdir()).resolve()))
     sockets = socket_paths("/PRIVATE")
-    plans = plan_models(specs, engines, (), machine, available, sockets, "/PRIVATE/prompts")
+    plans = plan_models(
+        specs, engines, (), machine, budget.available, sockets, "/PRIVATE/prompts", {}
+    )
     print(f"The gateway listens on {host or settings.host or 'all interfaces'}, port {port}.")
     for plan in plans:
         routes = ", ".join(route.path for route in plan.routes)
@@ -107,6 +112,7 @@ def _plan(arguments: list[str]) -> int:
             print(f"Runs {shlex.quote(plan.launch.argv[0])}, reached at {plan.address}")
         else:
             print(f"Reached at {plan.address}")
+    print("", *memory_report(machine, budget.set_aside, plans), sep="\n")
     return 0
 
 

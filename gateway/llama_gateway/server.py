@@ -56,7 +56,8 @@ async def _serve(
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, signals.put_nowait, number)
     signalled = asyncio.create_task(signals.get())
-    registry = Registry(settings, read_machine(), Metrics(lambda: log_writer.dropped), folder)
+    machine = read_machine(allowed=settings.memory)
+    registry = Registry(settings, machine, Metrics(lambda: log_writer.dropped), folder)
     loading = asyncio.create_task(_load(registry, specs, began))
     # Importing aiohttp takes as long as loading a small model, so the two run side by side.
     await asyncio.to_thread(import_module, "llama_gateway.http.app")

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ from llama_supervisor.booleans import parse_boolean
 from llama_supervisor.errors import StartupError
 
 PREFIX = "LLAMA_GATEWAY_"
+
+_MEMORY = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *(?:(%)|([kmgt])(i?b?)|b?)", re.IGNORECASE)
+_LEAST_MEMORY = 128 << 20  # Anything less is a number whose unit was forgotten.
 
 
 def seconds(text: str) -> float:
@@ -23,6 +27,19 @@ def seconds(text: str) -> float:
     if not 0 < value < math.inf:
         raise ValueError("a number of seconds above 0, such as 60")
     return value
+
+
+def _memory(text: str) -> int | Fraction:
+    """Bytes, or a share. As in Docker, 6G is 6 GiB. Only 6GB is six billion bytes."""
+    if found := _MEMORY.fullmatch(text.strip("\"'")):
+        amount, percent, prefix, unit = Fraction(found[1]), found[2], found[3], found[4]
+        if percent and 0 < amount <= 100:
+            return amount / 100
+        if prefix:
+            amount *= (1000 if unit.lower() == "b" else 1024) ** ("kmgt".index(prefix.lower()) + 1)
+        if not percent and amount >= _LEAST_MEMORY:
+            return int(amount)
+    raise ValueError("a size of at least 128MiB, such as 6GiB, or a share of up to 100%")
 
 
 def _count(text: str) -> int:
@@ -51,6 +68,13 @@ class Settings:
     )
     config: str | None = _setting(
         None, str, "A TOML file that declares [more backends](backends.md).", "none"
+    )
+    memory: int | Fraction | None = _setting(  # noqa: RUF009 (both types are immutable)
+        None,
+        _memory,
+        "What the gateway and its engines may [use together](engine.md#memory), such as `6GiB`, "
+        "`6G` or `80%`.",
+        "the cgroup's limit",
     )
     deadline: float | None = _setting(
         None,

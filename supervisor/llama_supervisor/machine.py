@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 ROOT = Path("/")
@@ -11,25 +12,39 @@ ROOT = Path("/")
 
 @dataclass(frozen=True)
 class Machine:
-    """A figure is None if it is unknown, as outside Linux. The reasons appear in messages."""
+    """A figure is None if unknown, as cores are outside Linux. The reasons appear in messages."""
 
     cores: int | None
     cores_reason: str
     memory: int | None  # bytes
     memory_reason: str
+    dedicated: bool = True  # whether that memory was given to us, or is shared with other programs
+    installed: int | None = None  # all memory of the host, which the engine takes to be its own
 
 
-def read_machine(root: Path = ROOT, affinity: set[int] | None = None) -> Machine:
+def read_machine(
+    root: Path = ROOT, affinity: set[int] | None = None, *, allowed: int | Fraction | None = None
+) -> Machine:
+    """`allowed` is LLAMA_GATEWAY_MEMORY: bytes, or a share of the cgroup's or the host's memory."""
     if affinity is None and hasattr(os, "sched_getaffinity"):
         affinity = os.sched_getaffinity(0)
     cores = [(max(1, int(q)), f"the cgroup's quota is {q:g} CPUs") for q in _cpu_quotas(root)]
     if affinity:
         count = _physical_cores(root, affinity)
         cores.append((count, f"physical cores that this process may run on: {count}"))
-    memory = [(limit, "the cgroup's limit") for limit in _memory_limits(root)]
-    if available := re.search(r"MemAvailable: +(\d+) kB", read(root / "proc/meminfo")):
-        memory.append((int(available[1]) * 1024, "the memory available"))
-    return Machine(*min(cores, default=(None, "")), *min(memory, default=(None, "")))
+    installed = _meminfo(root, "MemTotal") or os.sysconf("SC_PHYS_PAGES") * os.sysconf(
+        "SC_PAGESIZE"
+    )
+    # cgroup v1 writes "no limit" as a huge number.
+    limits = [(size, "the cgroup's limit") for size in _memory_limits(root) if size < installed]
+    if isinstance(allowed, Fraction):
+        allowed = int(allowed * min(limits, default=(installed, ""))[0])
+    if allowed:
+        limits.append((allowed, "LLAMA_GATEWAY_MEMORY"))
+    available = (_meminfo(root, "MemAvailable") or installed, "the memory available")
+    memory, why = min([*limits, available], key=lambda limit: limit[0])
+    threads, threads_why = min(cores, default=(None, ""))
+    return Machine(threads, threads_why, memory, why, bool(limits), installed)
 
 
 def is_in_memory(folder: Path, root: Path = ROOT) -> bool:
@@ -51,6 +66,11 @@ def read(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def _meminfo(root: Path, name: str) -> int:
+    listed = re.search(rf"{name}: +(\d+) kB", read(root / "proc/meminfo"))
+    return int(listed[1]) * 1024 if listed else 0
 
 
 def _physical_cores(root: Path, affinity: set[int]) -> int:

@@ -1,4 +1,5 @@
 import codecs
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -84,3 +85,26 @@ def test_a_urls_key_must_be_one_line(tmp_path, monkeypatch, key):
     monkeypatch.setenv("A_KEY", key)
     with pytest.raises(StartupError, match="A_KEY, which is not set to one line"):
         load_config(str(config))
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        *(
+            (each, 6 << 30)
+            for each in ("6GiB", "6G", "6g", "6Gi", " 6 GiB\r", '"6G"', str(6 << 30))
+        ),
+        ("6GB", 6 * 10**9),
+        ("1.5G", 1536 << 20),
+        ("512Mi", 512 << 20),
+        ("80%", Fraction(4, 5)),
+    ],
+)
+def test_memory_is_read_as_docker_and_kubernetes_write_it(text, expected):
+    assert load_settings({"LLAMA_GATEWAY_MEMORY": text}).memory == expected
+
+
+@pytest.mark.parametrize("text", ["6", "4096", "0.8", "0%", "120%", "-1G", "1,5G", "lots", "6GG"])
+def test_memory_that_is_not_a_size_is_refused(text):
+    with pytest.raises(StartupError, match=r"LLAMA_GATEWAY_MEMORY .* such as 6GiB"):
+        load_settings({"LLAMA_GATEWAY_MEMORY": text})

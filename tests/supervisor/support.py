@@ -1,11 +1,14 @@
 """A made-up engine and made-up models, for what needs no real ones."""
 
+from dataclasses import replace
 from pathlib import Path
 
+from llama_supervisor.binary.devices import read_gpus
 from llama_supervisor.binary.probe import EngineBinary
 from llama_supervisor.flags.options import Options, parse_help
 from llama_supervisor.flags.read import read_flags
 from llama_supervisor.models.types import Kind, Model
+from llama_supervisor.plan.fit_params import estimate_models
 from llama_supervisor.plan.types import ResolvedEngine
 
 GIB = 1 << 30
@@ -97,9 +100,13 @@ def settings(*arguments, **environ):
     return read_flags(OPTIONS, arguments, environ)
 
 
-def resolved_engine(flags, files, gpu_memory=0):
-    binary = EngineBinary(Path("llama-server"), OPTIONS, gpu_memory=gpu_memory)
-    return ResolvedEngine("main", binary, flags, files, {})
+def resolved_engine(flags, files, gpus="", options=OPTIONS):
+    """An engine without llama-fit-params. `gpus` are lines of its log."""
+    binary = EngineBinary(
+        Path("/none/llama-server"), options, gpus=read_gpus(gpus), cpu_only=not gpus
+    )
+    engine = ResolvedEngine("main", binary, flags, files, {})
+    return replace(engine, estimates=estimate_models(engine))
 
 
 def model(architecture="llama", size=5 * GIB, kind=Kind.GENERATIVE, **header):

@@ -1,10 +1,13 @@
+from fractions import Fraction
+from pathlib import Path
+
 import pytest
 
 from llama_supervisor.binary.gpu import find_nvidia, library_path
-from llama_supervisor.machine import read_machine
+from llama_supervisor.machine import is_in_memory, read_machine
 from tests.supervisor.support import GIB, write_tree
 
-HOST = {"proc/meminfo": f"MemTotal: 99999999 kB\nMemAvailable:   {64 << 20} kB\n"}
+HOST = {"proc/meminfo": f"MemTotal: {80 << 20} kB\nMemAvailable:   {64 << 20} kB\n"}
 
 
 @pytest.mark.parametrize(
@@ -42,6 +45,32 @@ def test_cgroup_limits(tmp_path, groups, limits, cores, gib):
     write_tree(tmp_path, HOST | files | {"proc/self/cgroup": groups})
     machine = read_machine(tmp_path, set(range(16)))
     assert (machine.cores, machine.memory) == (cores, gib * GIB)
+    assert machine.dedicated == (gib < 64)
+
+
+@pytest.mark.parametrize(
+    ("limit", "allowed", "gib"),
+    [
+        ("max", 6 * GIB, 6),
+        ("max", Fraction(1, 2), 40),
+        ("max", Fraction(1), 64),  # Other programs hold the rest.
+        (8 * GIB, Fraction(1, 2), 4),
+        (8 * GIB, 20 * GIB, 8),
+    ],
+)
+def test_allowed_memory_is_ours_as_far_as_it_exists(tmp_path, limit, allowed, gib):
+    write_tree(
+        tmp_path, HOST | {"proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": str(limit)}
+    )
+    machine = read_machine(tmp_path, {0}, allowed=allowed)
+    assert (machine.memory, machine.dedicated) == (gib * GIB, True)
+
+
+def test_the_nearest_mount_says_whether_a_folder_is_memory(tmp_path):
+    mounts = "a / ext4 rw 0 0\nb /tmp tmpfs rw 0 0\nc /tmp/disk xfs rw 0 0"
+    write_tree(tmp_path, {"proc/self/mounts": mounts})
+    folders = ("/tmp/a/b", "/tmp/disk/a", "/tmpx")
+    assert [is_in_memory(Path(each), tmp_path) for each in folders] == [True, False, False]
 
 
 def test_only_whole_fast_cores_count(tmp_path):

@@ -32,10 +32,10 @@ def install_fake(folder):
 
     real = find_engine(os.environ.get("LLAMA_GATEWAY_ENGINE"), os.environ)
     engine, journal = folder / "llama-server", folder / "journal"
-    # The gateway probes an engine with a start below /dev/null. Silence there spares a real start.
+    # The gateway probes an engine by starting it on probe.gguf. Silence there spares a real start.
     engine.write_text(f"""#!/bin/sh
 case "$*" in
-  */dev/null/*) ;;
+  *probe.gguf*) ;;
   *.sock*) exec "{sys.executable}" "{__file__}" "$@";;
   *) exec "{real}" "$@";;
 esac

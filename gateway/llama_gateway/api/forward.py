@@ -35,7 +35,9 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
         body = await job.serialize(document)
     if finish and features.llama:
         reply = await read_whole(job.open(target, body, document))
-        return engine_errors.check_blame(await finish(job, target, document, reply))
+        reply = engine_errors.check_blame(await finish(job, target, document, reply))
+        job.request.memory.count(len(reply.body))  # It stays in memory until it has been sent.
+        return reply
     return pass_on(job, target, body, document, JSON)
 
 

@@ -4,7 +4,7 @@ import itertools
 import os
 import re
 import socket
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from llama_gateway.config import ModelSpec
@@ -54,6 +54,7 @@ def plan_models(
     available: int | None,
     socket_path: Callable[[str], str],
     prompt_folder: str,
+    gpus_promised: Mapping[str, int],
 ) -> list[ModelPlan]:
     """Plan `specs` beside the models that are `loaded`. `engines` resolves their `engine_specs`."""
     ports = _free_ports()
@@ -62,7 +63,7 @@ def plan_models(
         available -= sum(plan.memory for plan in others)
     models = [spec for spec in specs if spec.is_engine]
     sockets = [socket_path(spec.name) for spec in models]
-    sized = plan_engines(engines, sockets, machine, available, prompt_folder)
+    sized = plan_engines(engines, sockets, machine, available, prompt_folder, gpus_promised)
     plans = [*(_engine_plan(*pair) for pair in zip(models, sized, strict=True)), *others]
     _check_one_owner_each([*loaded, *plans])
     return plans

@@ -1,4 +1,7 @@
-"""One budget for the memory promised to backends and to request bodies."""
+"""One budget for the memory of the gateway, its backends, saved prompts and request bodies."""
+
+from collections import Counter
+from collections.abc import Mapping
 
 from llama_gateway.errors import GatewayError
 from llama_gateway.limits import BODY_BYTES, MIB
@@ -6,47 +9,73 @@ from llama_gateway.limits import BODY_BYTES, MIB
 _GATEWAY_BYTES = 192 * MIB
 _SMALL_BODY = 256 * 1024
 _KEPT_FOR_SMALL = 64 * MIB  # Beyond the limit, so that large uploads cannot lock everybody out.
+_KEPT_FOR_BODIES = 320 * MIB + _KEPT_FOR_SMALL  # This holds one body of the largest size.
 _LARGEST_REQUEST = 10 * BODY_BYTES
 _COPIES = 3  # A large body exists in the gateway, and at least twice more in the engine.
+_UNKNOWN = 1 << 50
 
 
 class Budget:
+    """Bodies have a part set aside. Beyond it, they borrow what no backend was promised."""
+
     def __init__(self, total: int | None, *, prompts_in_memory: bool = False) -> None:
         """`total` is the memory that the gateway and its backends may use, if that is known."""
-        self.body_limit = min(4096 * MIB, max(256 * MIB, (total or 0) // 8))
         self.bodies = 0
         # Saved prompts may take this much. It is set aside only if their folder is memory.
         self.prompt_room = min(2048 * MIB, (total or 4096 * MIB) // 16)
         self.prompts_in_memory = prompts_in_memory
+        self.set_aside = {"process": _GATEWAY_BYTES, "request bodies": _KEPT_FOR_BODIES}
+        if prompts_in_memory:
+            self.set_aside["saved prompts"] = self.prompt_room
         self._total = total
+        self._body_share = min(4096 * MIB, max(256 * MIB, (total or 0) // 8))
         self._small_bodies = 0
-        self._promised: dict[object, int] = {}
+        self._unpromised = (total or _UNKNOWN) - sum(self.set_aside.values())
+        self._promised: dict[object, tuple[int, Mapping[str, int]]] = {}
 
     @property
     def available(self) -> int | None:
-        """The bytes that can still be promised to backends."""
+        """The bytes of the host that can still be promised to backends."""
         if self._total is None:
             return None
-        prompts = self.prompt_room if self.prompts_in_memory else 0
-        return self._total - _GATEWAY_BYTES - prompts - sum(self._promised.values())
+        return self._unpromised - max(0, self.bodies - _KEPT_FOR_BODIES)
 
-    def promise(self, owner: object, size: int) -> None:
-        self._promised[owner] = size
+    @property
+    def gpus_promised(self) -> Mapping[str, int]:
+        return sum((Counter(gpus) for _, gpus in self._promised.values()), Counter[str]())
+
+    @property
+    def body_limit(self) -> int:
+        return min(self._body_share, self._body_ceiling - _KEPT_FOR_SMALL)
+
+    @property
+    def _body_ceiling(self) -> int:
+        return _KEPT_FOR_BODIES + max(0, self._unpromised)
+
+    def promise(self, owner: object, size: int, gpus: Mapping[str, int]) -> None:
+        self.release(owner)
+        self._promised[owner] = (size, gpus)
+        self._unpromised -= size
 
     def release(self, owner: object) -> None:
-        self._promised.pop(owner, None)
+        if owner in self._promised:
+            self._unpromised += self._promised.pop(owner)[0]
 
     def check_body(self, held: int, size: int) -> None:
         """Raise unless a request that holds `held` bytes may take `size` more.
 
         One large request may exceed the limit while no other large one is in memory.
         """
-        own, others, limit = held + size, self.bodies - held, self.body_limit
-        if own > max(limit, _LARGEST_REQUEST):
-            message = "Unpacked and decoded, this request takes too much memory. Split it."
+        own, others = held + size, self.bodies - held
+        limit, ceiling = self.body_limit, self._body_ceiling
+        if own > (largest := min(max(limit, _LARGEST_REQUEST), ceiling - _KEPT_FOR_SMALL)):
+            message = (
+                f"Unpacked and decoded, this request takes more than the {largest // MIB} MiB of "
+                "memory that one may have here. Split it."
+            )
             raise GatewayError(413, "request_too_large", message)
         beside = self._small_bodies + size if own <= _SMALL_BODY else others
-        if beside > _KEPT_FOR_SMALL and others + own > limit:
+        if others + own > (limit if beside > _KEPT_FOR_SMALL else ceiling):
             raise GatewayError(
                 429,
                 "buffers_full",

@@ -114,7 +114,7 @@ class Model:
     def add_replica(self, plan: ModelPlan) -> Replica:
         replica = Replica(plan, self._settings, self.crashes, self._on_change)
         self._replicas.add(replica)
-        self._budget.promise(replica, plan.memory)
+        self._budget.promise(replica, plan.memory, plan.engine.gpu_memory if plan.engine else {})
         return replica
 
     async def remove_replica(self, replica: Replica) -> None:

@@ -1,6 +1,7 @@
 """The models that are loaded, and which of them serves each route. It may be empty."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from llama_gateway.config import ModelSpec
 from llama_gateway.errors import GatewayError
 from llama_gateway.loading.client import resolve_in_child
 from llama_gateway.loading.plan import ModelPlan, engine_specs, plan_models, socket_paths
+from llama_gateway.loading.report import memory_report
 from llama_gateway.routes import ROUTES, Route
 from llama_gateway.serving.budget import Budget
 from llama_gateway.serving.model import Model, ModelState
@@ -16,6 +18,8 @@ from llama_gateway.settings import Settings
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.page import ModelSnapshot
 from llama_supervisor.machine import Machine, is_in_memory
+
+log = logging.getLogger(__name__)
 
 
 class Registry:
@@ -53,8 +57,10 @@ class Registry:
         staying = [model.plan for model in self.models.values() if model.name not in names]
         plans = plan_models(
             *(specs, engines, staying, self._machine, self.budget.available),
-            *(self._socket_path, str(self.prompt_folder)),
+            *(self._socket_path, str(self.prompt_folder), self.budget.gpus_promised),
         )
+        for line in memory_report(self._machine, self.budget.set_aside, [*staying, *plans]):
+            log.info("%s", line)
         new = dict(map(self._add_replica, plans))
         self._index()
         on_planned()

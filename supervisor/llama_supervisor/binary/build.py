@@ -10,7 +10,7 @@ import time
 from collections import deque
 from pathlib import Path
 
-from llama_supervisor.binary.find import NAME, built_engine_path
+from llama_supervisor.binary.find import ESTIMATOR, NAME, built_engine_path
 from llama_supervisor.binary.gpu import find_nvidia
 from llama_supervisor.cache import locked
 from llama_supervisor.errors import StartupError
@@ -46,8 +46,10 @@ def build_engine(ref: str | None, source: Path | None, cuda_arch: str | None) ->
         tree = source.resolve() if source else _fetch(ref, work / "source")
         binary = _compile(tree, (work / "build").resolve(), options)
         _run(f"Running the new {NAME}", [binary, "--version"])
-        staged = shutil.copy(binary, target.with_suffix(".new"))
-        Path(staged).replace(target)  # a running engine keeps its old file
+        target.with_name(ESTIMATOR).unlink(missing_ok=True)  # Builds differ in their estimates.
+        for program in filter(Path.exists, (binary, binary.with_name(ESTIMATOR))):
+            staged = shutil.copy(program, target.with_suffix(".new"))
+            Path(staged).replace(target.with_name(program.name))  # A running one keeps its file.
         for folder in target.parent.glob("work-*"):
             shutil.rmtree(folder)
     log.info("Built %s. Later starts use it, unless LLAMA_GATEWAY_ENGINE names another.", target)
@@ -126,7 +128,8 @@ def _compile(tree: Path, build: Path, options: list[str]) -> Path:
     if shutil.which("npm"):
         log.info("The count pauses near the end, while npm builds the web UI.")
     _run("Configuring", ["cmake", "-S", tree, "-B", build, *generator, *options])
-    notes = _run("Compiling", ["cmake", "--build", build, "--target", NAME, "-j", str(jobs)])
+    targets = [NAME, ESTIMATOR] if (tree / "tools/fit-params").is_dir() else [NAME]
+    notes = _run("Compiling", ["cmake", "--build", build, "--target", *targets, "-j", str(jobs)])
     if any("no assets available" in note for note in notes):
         causes = [note for note in notes if re.search("failed|not found|missing", note)]
         log.warning(

@@ -13,6 +13,7 @@ from llama_supervisor.errors import StartupError
 from llama_supervisor.machine import cpu_flags
 
 NAME = "llama-server"
+ESTIMATOR = "llama-fit-params"  # Sizing looks for it beside the engine.
 
 
 def find_engine(named: str | None, environ: Mapping[str, str]) -> Path:

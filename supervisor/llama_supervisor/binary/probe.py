@@ -1,25 +1,28 @@
 """Run an engine binary to learn its options, CPU features and GPUs, and cache the result."""
 
 import hashlib
+import os
 import re
 import subprocess
+import tempfile
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from llama_supervisor.binary.devices import Gpu, read_gpus
 from llama_supervisor.binary.gpu import Nvidia
 from llama_supervisor.cache import cache_dir, write_atomically
 from llama_supervisor.errors import StartupError
 from llama_supervisor.flags.options import Options, parse_help
 from llama_supervisor.machine import cpu_flags
+from llama_supervisor.process.lifetime import die_with_parent
 
-# The engine logs its features and devices only when it starts to serve. No path below /dev/null
-# can be opened, so with these arguments it logs them and then exits.
-_PROBE_ARGUMENTS = ("--model", "/dev/null/model", "--host", "/dev/null/.sock", "--verbosity", "4")
-_SECONDS = 120  # a first start from a cold network disk, with CUDA's libraries, is slow
+SECONDS = 120  # A first start from a cold network disk, with CUDA's libraries, is slow.
+
 _SEPARATOR = "\0"
-_GPU = re.compile(r"- (?:CUDA|ROCm|Vulkan|SYCL|MUSA|MTL|Metal)\d* *:.*\((\d+) MiB, \d+ MiB free\)")
+_SYSTEM_INFO = re.compile(r"system_info:.*\n")  # The engine logs this after its devices.
 _DEVICE = re.compile(r"- (\S+) *:.*\(\d+ MiB, \d+ MiB free\)")
 _CUDA_ERROR = re.compile(r"failed to initialize CUDA: (.*)")
 _AMI = (
@@ -35,22 +38,24 @@ class EngineBinary:
     path: Path
     options: Options
     features: frozenset[str] = frozenset()  # CPU features; empty if the engine logged none
-    gpu_memory: int = 0  # bytes, over the GPUs that it can use
+    gpus: tuple[Gpu, ...] = ()  # all that it lists, which may be one card twice
     cuda_error: str | None = None  # why a CUDA build has no GPU
     cpu_only: bool = False  # the engine listed its devices, and the CPU is the only one
 
 
 def probe_engine(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> EngineBinary:
-    entry = _cache_entry(path, env, nvidia)
+    entry, usage, start_log = cache_entry(path, env, nvidia), "", ""
     if entry:
         with suppress(OSError, ValueError):
             usage, start_log = entry.read_text(encoding="utf-8").split(_SEPARATOR)
-            return read_engine(path, usage, start_log)
-    usage = _run(path, env, "--help")
-    _require_server(path, usage)
-    start_log = _run(path, env, *_PROBE_ARGUMENTS)
+    # A GPU's free memory changes, so an engine that has one is asked at every start.
+    if _SYSTEM_INFO.search(start_log) and not read_gpus(start_log):
+        return read_engine(path, usage, start_log)
+    usage = usage or _read_help(path, env)
+    start_log = _read_start_log(path, env)
     engine = read_engine(path, usage, start_log)
-    if entry and not (nvidia and engine.cuda_error):  # a driver failure may be temporary
+    driver_failed = nvidia and engine.cuda_error  # That may be temporary.
+    if entry and _SYSTEM_INFO.search(start_log) and not driver_failed:
         with suppress(OSError):
             write_atomically(entry, usage + _SEPARATOR + start_log)
     return engine
@@ -58,24 +63,22 @@ def probe_engine(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> E
 
 def read_engine(path: Path, usage: str, start_log: str) -> EngineBinary:
     system_info = "".join(re.findall(r"system_info:.*", start_log))
-    gpu_memory = sum(int(mib) << 20 for mib in _GPU.findall(start_log))
+    gpus = read_gpus(start_log)
     cuda_error = None
     if failure := _CUDA_ERROR.search(start_log):
         cuda_error = failure[1].strip()
-    elif not gpu_memory and _has_cuda_library(path):
+    elif not gpus and _has_cuda_library(path):
         cuda_error = "the engine's CUDA library did not load, or found no device"
     features = frozenset(re.findall(r"(\w+) = 1\b", system_info.partition("|")[2]))
     cpu_only = set(_DEVICE.findall(start_log)) - {"BLAS"} == {"CPU"}
-    return EngineBinary(
-        path, Options(parse_help(usage)), features, gpu_memory, cuda_error, cpu_only
-    )
+    return EngineBinary(path, Options(parse_help(usage)), features, gpus, cuda_error, cpu_only)
 
 
 def hardware_warnings(
     engine: EngineBinary, cpu_features: frozenset[str], nvidia: Nvidia | None
 ) -> list[str]:
     """Return a warning for each GPU or CPU feature of this machine that the engine cannot use."""
-    if engine.gpu_memory:
+    if engine.gpus:
         return []
     found = []
     if nvidia and engine.cuda_error:
@@ -111,26 +114,61 @@ def _has_cuda_library(path: Path) -> bool:
     return any((each / "libggml-cuda.so").exists() for each in (folder, folder.parent / "lib"))
 
 
-def _cache_entry(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> Path | None:
-    """The machine is part of the key, since a build may choose its libraries as it starts."""
+def cache_entry(path: Path, env: Mapping[str, str], question: object) -> Path | None:
+    """Where to keep a program's answer. It may choose its libraries by the machine it runs on."""
     status = path.stat()
     binary = (str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
     steering = sorted(i for i in env.items() if i[0].startswith(("CUDA_", "GGML_", "LD_")))
-    key = repr((binary, sorted(cpu_flags()), nvidia, steering))
+    key = repr((binary, sorted(cpu_flags()), question, steering))
     try:
         return cache_dir() / "probes" / hashlib.sha256(key.encode()).hexdigest()[:24]
     except StartupError:  # a local engine and a local model need no cache
         return None
 
 
-def _run(path: Path, env: Mapping[str, str], *arguments: str) -> str:
+def _read_start_log(path: Path, env: Mapping[str, str]) -> str:
+    """Start the engine, which logs its features and devices only then, and kill it once it has.
+
+    An engine that exits by itself may drop the end of its log. This one cannot exit: its model is
+    a named pipe, and it waits for ever to open that.
+    """
+    with tempfile.TemporaryDirectory(prefix="probe") as folder:
+        model, socket, log = (Path(folder, name) for name in ("probe.gguf", "s.sock", "log"))
+        os.mkfifo(model)
+        command = [str(path), "--model", model.name, "--host", socket.name, "--verbosity", "4"]
+        with (
+            log.open("wb") as output,
+            subprocess.Popen(
+                command,
+                env=env,
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                preexec_fn=die_with_parent(),
+            ) as process,
+        ):
+            deadline = time.monotonic() + SECONDS
+            try:
+                while process.poll() is None and time.monotonic() < deadline:
+                    if _SYSTEM_INFO.search(log.read_text(errors="replace")):
+                        break
+                    if socket.exists():  # It listens after it has logged, if it logs at all.
+                        deadline = min(deadline, time.monotonic() + 5)
+                    time.sleep(0.01)
+            finally:
+                process.kill()
+        return log.read_text(errors="replace").replace(_SEPARATOR, "")
+
+
+def _read_help(path: Path, env: Mapping[str, str]) -> str:
     try:
         done = subprocess.run(
-            [path, *arguments],
+            [path, "--help"],
             env=env,
             stdin=subprocess.DEVNULL,
             capture_output=True,
-            timeout=_SECONDS,
+            timeout=SECONDS,
             check=False,
         )
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -139,8 +177,11 @@ def _run(path: Path, env: Mapping[str, str], *arguments: str) -> str:
             "Set LLAMA_GATEWAY_ENGINE to a llama-server that was built for this machine."
         ) from None
     # stderr goes first, or its log lines would be parsed as part of the last option's help.
-    output = (done.stderr + b"\n" + done.stdout).decode(errors="replace").replace(_SEPARATOR, "")
-    return output + (f"\nEnded by signal {-done.returncode}." if done.returncode < 0 else "")
+    usage = (done.stderr + b"\n" + done.stdout).decode(errors="replace").replace(_SEPARATOR, "")
+    if done.returncode < 0:
+        usage += f"\nEnded by signal {-done.returncode}."
+    _require_server(path, usage)
+    return usage
 
 
 def _require_server(path: Path, usage: str) -> None:

@@ -7,9 +7,10 @@ from llama_supervisor.flags.read import ENGINE_PREFIX, SAGEMAKER_PREFIXES, Engin
 from llama_supervisor.flags.values import COMMA_LISTS, REPEATABLE, Setting
 from llama_supervisor.launch import LaunchPlan
 from llama_supervisor.models.types import ModelFiles
-from llama_supervisor.plan import memory
+from llama_supervisor.plan.batch import padded
+from llama_supervisor.plan.estimate import is_encoder, trained_context
 from llama_supervisor.plan.model_flags import modes
-from llama_supervisor.plan.slots import is_unified, padded, slot_count
+from llama_supervisor.plan.slots import is_unified, slot_count
 from llama_supervisor.plan.types import Choice, EnginePlan, ResolvedEngine
 
 MASK = "***"
@@ -36,9 +37,9 @@ def build_plan(
     socket: str,
     prompt_folder: str,
     defaults: Sequence[Choice],
-    promised: int = 0,
+    memory_parts: Mapping[str, Mapping[str, int]],
 ) -> EnginePlan:
-    """`defaults` apply only where the user set nothing. `promised` is the engine's memory."""
+    """`defaults` apply only where the user set nothing."""
     flags, files, api_keys = engine.flags, engine.files, engine.api_keys
     command = _Command(flags)
     command.offer(*defaults)
@@ -83,7 +84,7 @@ def build_plan(
         context=context,
         places_requests=slots > 1 and not shared and _can_choose_slot(flags, planned),
         saves_prompts=saves_prompts,
-        memory=promised,
+        memory_parts=memory_parts,
     )
 
 
@@ -137,7 +138,7 @@ class _Command:
         arguments, secrets, choices = [], {}, []
         for option, setting in self.given.items():
             secret = option.among(SECRETS)
-            for values in _occurrences(setting):
+            for values in occurrences(setting):
                 if secret and option.variable:
                     secrets[option.variable] = values[0]
                 else:
@@ -153,7 +154,7 @@ def _belongs_to_gateway(setting: Setting) -> bool:
     return setting.option.among(_GATEWAY_FLAGS)
 
 
-def _occurrences(setting: Setting) -> list[tuple[str, ...]]:
+def occurrences(setting: Setting) -> list[tuple[str, ...]]:
     """Return the values for each time that the setting's flag appears in the command."""
     if setting.option.among(COMMA_LISTS):
         return [(",".join(setting.values),)]
@@ -173,14 +174,14 @@ def _cache(planned: EngineFlags, files: ModelFiles) -> tuple[bool, int | None, i
     The sizes are None where the engine will choose them.
     """
     slots, unified = slot_count(planned), is_unified(planned)
-    trained = memory.trained_context(files.model, planned)
+    trained = trained_context(files.model, planned)
     per_slot = max(planned.number("--kv-unified-per-slot") or 0, 0)
     total = planned.number("--ctx-size")
     if total is None and per_slot:
         total = per_slot * slots
     elif not total and (unified or slots == 1):
         total = trained
-    shared = unified and not (files.model and memory.is_encoder(files.model))
+    shared = unified and not (files.model and is_encoder(files.model))
     if not total:
         return shared, None, None
     part = padded(total) if unified else padded(padded(total) // slots)

@@ -1,89 +1,150 @@
-"""How much memory an engine needs, estimated from its models' headers."""
+"""Add up what an engine takes with a given layout of slots, on the host and on each GPU."""
 
-from llama_supervisor.flags.read import EngineFlags
-from llama_supervisor.models.types import Model, ModelFiles
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-MIB = 1 << 20
-DEFAULT_UBATCH = 512
+from llama_supervisor.plan.batch import padded
+from llama_supervisor.plan.estimate import (
+    HOST,
+    MIB,
+    Estimate,
+    Footprint,
+    batch_bytes,
+    is_encoder,
+    vocabulary,
+)
+from llama_supervisor.plan.model_flags import modes
+from llama_supervisor.plan.types import ResolvedEngine
 
-_PROCESS = 96 * MIB  # code, vocabulary and HTTP threads
+Room = Mapping[str, int]  # The bytes that may be used on each device.
+
+CHECKPOINTS = "context checkpoints"
+GPU_MARGIN = "margin"
+
+_PROCESS = 64 * MIB  # Code, vocabulary and HTTP threads.
+_GPU_PROCESS = 512 * MIB  # This is a guess at what a GPU's driver and libraries take on the host.
 _IMAGE_ENCODER = 512 * MIB
-_LARGEST_VOCABULARY = 262_144
-
-# These architectures keep only one key and one value per layer and token. Sliding windows,
-# recurrent layers and latent attention add checkpoints or state that the header does not size.
-_PLAIN_ATTENTION = frozenset(
-    {"llama", "mistral3", "smollm3", "gemma", "phi2", "phi3", "granite", "granitemoe"}
-    | {"qwen2", "qwen2moe", "qwen2vl", "qwen3", "qwen3moe", "qwen3vl", "qwen3vlmoe"}
-    | {"command-r", "falcon", "glm4", "gpt2", "gptneox", "internlm2", "olmo", "starcoder2"}
-)
-# These architectures have no KV cache at all.
-_ENCODERS = frozenset(
-    {"bert", "eurobert", "modern-bert", "neo-bert", "nomic-bert", "nomic-bert-moe"}
-    | {"gemma-embedding", "jina-bert-v2", "jina-bert-v3", "t5encoder"}
-)
-_BITS = {"f32": 32, "q8_0": 8.5, "q5_1": 6, "q5_0": 5.5, "q4_1": 5, "q4_0": 4.5, "iq4_nl": 4.5}
+_ENGINE_MARGIN = 1024  # With fewer MiB than this left on a GPU, the engine moves layers off it.
 
 
-def trained_context(model: Model | None, flags: EngineFlags) -> int:
-    """The longest context that the engine gives a request, or 0 where that is not known."""
-    stretched = flags.text("--rope-scaling") == "yarn" or flags.on("--yarn-orig-ctx")
-    if model is None or stretched or _is_overridden(model, flags):
-        return 0
-    return model.number("context_length")
+@dataclass(frozen=True)
+class Layout:
+    slots: int
+    tokens: int  # The KV cache of all slots together.
+    shared: bool  # Whether the slots draw on one cache, or divide it.
+    ubatch: int
+    checkpoints: int  # For each slot.
+
+    @property
+    def span(self) -> int:
+        """The tokens of the cache that one slot can reach."""
+        return self.tokens if self.shared else self.tokens // self.slots
 
 
-def is_encoder(model: Model) -> bool:
-    return model.architecture in _ENCODERS
+class Usage:
+    """Bytes by device, and within a device by what they are for."""
+
+    def __init__(self) -> None:
+        self.parts: defaultdict[str, Counter[str]] = defaultdict(Counter)
+
+    def add(self, device: str, part: str, size: int) -> None:
+        if size:
+            self.parts[device][part] += size
+
+    def on(self, device: str) -> int:
+        return self.parts[device].total() if device in self.parts else 0
+
+    def fits(self, room: Room) -> bool:
+        return all(self.on(device) <= size for device, size in room.items())
 
 
-def loaded_bytes(files: ModelFiles) -> int:
-    """Estimate the memory that does not grow with the context or the batch, mostly weights."""
-    weights = sum(each.size for each in (files.model, files.projector, files.draft) if each)
-    return weights + _PROCESS + (_IMAGE_ENCODER if files.projector else 0)
+def usage(engine: ResolvedEngine, layout: Layout) -> Usage:
+    """Count everything but the prompt cache that sizing adds. A prompt cache set by hand counts."""
+    used, flags = Usage(), engine.flags
+    first = engine.gpus[0].name if engine.gpus else HOST
+    for estimate, owner in zip(engine.estimates, ("", "draft model's "), strict=False):
+        for device, footprint in estimate.devices.items():
+            cache = footprint.token * layout.tokens + _states(estimate, footprint, layout)
+            used.add(device, f"{owner}weights", footprint.weights)
+            used.add(device, f"{owner}KV cache", cache)
+            used.add(device, "compute buffers", _compute(engine, estimate, device, layout))
+        used.add(HOST, f"{owner}repacked weights", estimate.repacked)
+    if not engine.estimates:
+        files = (engine.files.model, engine.files.draft)
+        used.add(first, "weights", sum(file.size for file in files if file))
+    if projector := engine.files.projector:
+        offload = flags.get("--mmproj-offload")
+        device = HOST if offload and not offload.on else first
+        used.add(device, "projector", projector.size + _IMAGE_ENCODER)
+    used.add(first, "adapters", engine.adapter_bytes)
+    used.add(
+        HOST, CHECKPOINTS, layout.slots * layout.checkpoints * checkpoint_bytes(engine, layout)
+    )
+    used.add(HOST, "cached prompts", max(0, flags.number("--cache-ram") or 0) * MIB)
+    # Each slot has a row of logits, and a list of candidates that is three times as large.
+    samplers = sum(16 * vocabulary(each.model) * layout.slots for each in engine.estimates)
+    used.add(HOST, "process", samplers + (_GPU_PROCESS if engine.gpus else _PROCESS))
+    for gpu in engine.gpus:
+        if gpu.integrated:
+            used.add(HOST, f"{gpu.name}, which has no memory of its own", used.on(gpu.name))
+        used.add(gpu.name, GPU_MARGIN, gpu_margin(engine))
+    return used
 
 
-def token_bytes(files: ModelFiles, flags: EngineFlags) -> int | None:
-    """Return the KV cache's bytes per token, a draft model's included, or None if unknown."""
-    if files.model is None or _is_overridden(files.model, flags):
-        return None
-    if is_encoder(files.model):
-        return 0
-    sizes = [_kv_bytes(files.model, flags, "")]
-    if files.draft:
-        sizes.append(_kv_bytes(files.draft, flags, "-draft"))
-    return sum(sizes) if all(sizes) else None
+def gpu_margin(engine: ResolvedEngine) -> int:
+    asked = (engine.flags.text("--fit-target") or "").replace("/", ",").split(",")
+    return max((int(mib) for mib in asked if mib.isdecimal()), default=_ENGINE_MARGIN) * MIB
 
 
-def batch_bytes(model: Model, flags: EngineFlags, tokens: int, context: int, pooled: bool) -> int:
-    """Working memory for one physical batch of `tokens`."""
-    width = model.number("embedding_length")
-    floats = 3 * (model.number("feed_forward_length") or 4 * width) + 8 * width
-    floats += 2 * context  # the attention mask, and its copy
-    if flags.text("--flash-attn") == "off":
-        floats += model.number("attention.head_count") * context
-    if not pooled:
-        return 4 * floats * tokens
-    # When embedding or reranking, every token is an output and gets a row of logits.
-    vocabulary = model.number("vocab_size") or _LARGEST_VOCABULARY
-    if is_encoder(model):
-        return 4 * (floats + vocabulary) * tokens
-    # A decoder also computes the logits, and BLAS builds dequantize its output layer to do so.
-    return 4 * ((floats + 2 * vocabulary) * tokens + vocabulary * width)
+def checkpoint_bytes(engine: ResolvedEngine, layout: Layout) -> int:
+    """A window or a recurrent state cannot be rewound, so the engine keeps copies on the host."""
+    return sum(
+        _state_of(estimate, footprint, min(layout.span, _window(estimate)))
+        for estimate in engine.estimates
+        for footprint in estimate.devices.values()
+    )
 
 
-def _is_overridden(model: Model, flags: EngineFlags) -> bool:
-    return any(f"{model.architecture}." in each for each in flags.values("--override-kv"))
+def prompt_bytes(engine: ResolvedEngine, layout: Layout, tokens: int) -> int:
+    """What a prompt of this length takes in the engine's prompt cache."""
+    token = sum(each.token for estimate in engine.estimates for each in estimate.devices.values())
+    return token * tokens + (1 + layout.checkpoints) * checkpoint_bytes(engine, layout)
 
 
-def _kv_bytes(model: Model, flags: EngineFlags, suffix: str) -> int:
-    heads = model.number("attention.head_count")
-    if model.architecture not in _PLAIN_ATTENTION or not heads:
-        return 0
-    bits = 0.0
-    for part in ("key", "value"):
-        length = model.number(f"attention.{part}_length")
-        length = length or model.number("embedding_length") // heads
-        bits += length * _BITS.get(flags.text(f"--cache-type-{part[0]}{suffix}") or "", 16)
-    kv_heads = model.number("attention.head_count_kv") or heads
-    return int(model.number("block_count") * kv_heads * bits / 8)
+def _window(estimate: Estimate) -> int:
+    """The length of the sliding window, or 0 if a slot's state does not depend on one."""
+    model = estimate.model
+    return 0 if model.number("ssm.state_size") else model.number("attention.sliding_window")
+
+
+def _state_of(estimate: Estimate, footprint: Footprint, cells: int) -> int:
+    """One slot's state, if its sliding window holds this many tokens."""
+    if window := _window(estimate):
+        return footprint.state * cells // padded(window + estimate.ubatch)
+    return footprint.state
+
+
+def _states(estimate: Estimate, footprint: Footprint, layout: Layout) -> int:
+    """The state of all slots. A sliding window's cache also has room for one batch."""
+    window = _window(estimate)
+    caches, windows = (1, layout.slots) if window and layout.shared else (layout.slots, 1)
+    cells = padded(min(layout.span, windows * window + layout.ubatch))
+    return caches * _state_of(estimate, footprint, cells)
+
+
+def _compute(engine: ResolvedEngine, estimate: Estimate, device: str, layout: Layout) -> int:
+    model, (short, long) = estimate.model, estimate.devices[device].compute
+    share = layout.span / estimate.context
+    # The buffer grows with the context, but only once the attention mask is its largest part.
+    asked = long * share if share > 1 else short + (long - short) * max(0, 4 * share - 1) / 3
+    reach = layout.ubatch if is_encoder(model) else min(layout.span, 32_768)
+    if any(modes(engine.flags, engine.files.model)):  # The tool cannot be asked about embedding.
+        return batch_bytes(model, engine.flags, layout.ubatch, reach, pooled=True)
+    scaled = int(asked * layout.ubatch / estimate.ubatch)
+    if engine.gpus:
+        return scaled
+    # The tool counts logits for every token. A server computes them only for the last of a prompt,
+    # and pages that are never written take no memory.
+    written = scaled - 4 * vocabulary(model) * layout.ubatch
+    return max(written, batch_bytes(model, engine.flags, layout.ubatch, reach, pooled=False))

@@ -1,10 +1,11 @@
-"""The slow half of planning: find and probe the engine, check the flags, and fetch the models.
+"""The slow half of planning: probe the engine, check the flags, and fetch and estimate the models.
 
 Downloads and conversions take minutes and import heavy libraries, so this runs in a child process.
 """
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from llama_supervisor.binary.find import find_engine
 from llama_supervisor.binary.gpu import find_nvidia, library_path
@@ -17,6 +18,7 @@ from llama_supervisor.flags.sources import model_request, without_sources
 from llama_supervisor.machine import cpu_flags
 from llama_supervisor.models.resolve import resolve_models
 from llama_supervisor.plan.command import engine_environment
+from llama_supervisor.plan.fit_params import estimate_models
 from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
 
 log = logging.getLogger(__name__)
@@ -50,9 +52,8 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
         if downloads:
             downloads.mkdir(exist_ok=True)
         adapters = checks.adapter_bytes(flags)
-        engines.append(
-            ResolvedEngine(spec.name, probed, flags, files, env, keys, adapters, downloads)
-        )
+        engine = ResolvedEngine(spec.name, probed, flags, files, env, keys, adapters, downloads)
+        engines.append(replace(engine, estimates=estimate_models(engine)))
     return engines
 
 

@@ -4,19 +4,21 @@ This runs in the serving process, so it does no I/O and imports no heavy library
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 
 from llama_supervisor.machine import Machine
-from llama_supervisor.models.types import ModelFiles
-from llama_supervisor.plan import memory
 from llama_supervisor.plan.command import build_plan
 from llama_supervisor.plan.describe import capacity
-from llama_supervisor.plan.memory import MIB
-from llama_supervisor.plan.model_flags import model_choices, modes
-from llama_supervisor.plan.slots import size_engine
+from llama_supervisor.plan.estimate import HOST, MIB
+from llama_supervisor.plan.memory import gpu_margin
+from llama_supervisor.plan.model_flags import model_choices
+from llama_supervisor.plan.one_engine import Sizing, is_sized, least_usage, size_engine
 from llama_supervisor.plan.types import Choice, EnginePlan, ResolvedEngine
 
 log = logging.getLogger(__name__)
+
+_UNKNOWN_MEMORY = 1 << 50
 
 
 def plan_engines(
@@ -25,10 +27,17 @@ def plan_engines(
     machine: Machine,
     available: int | None,
     prompt_folder: str,
+    gpus_promised: Mapping[str, int] = MappingProxyType({}),
 ) -> list[EnginePlan]:
-    """Plan each engine. Together they may use `available` bytes, or None if that is unknown."""
-    shares = _divide_memory(engines, available)
-    shortfall = 0 if available is None else sum(size for _, size in shares) - available
+    """Plan each engine. Together they may use `available` bytes of the host, or None if unknown.
+
+    `gpus_promised` is what running engines were promised of each GPU. They may not hold it now.
+    """
+    room = {HOST: _UNKNOWN_MEMORY if available is None else available}
+    for gpu in (gpu for engine in engines for gpu in engine.gpus):
+        room[gpu.name] = min(gpu.free, gpu.total - gpus_promised.get(gpu.name, 0))
+    sizings = _divide_memory(engines, room, machine)
+    shortfall = sum(sizing.used.on(HOST) for sizing in sizings) - room[HOST]
     if shortfall > 0 and machine.memory:
         log.warning(
             "The models and their context may need about %d MiB more than %s, %d MiB. If the "
@@ -36,44 +45,59 @@ def plan_engines(
             *(-(-shortfall // MIB), machine.memory_reason, machine.memory // MIB),
         )
     plans = []
-    for engine, socket, threads, (sizing, size) in zip(
-        engines, sockets, _threads(engines, machine), shares, strict=True
+    for engine, socket, threads, sizing in zip(
+        engines, sockets, _threads(engines, machine), sizings, strict=True
     ):
-        defaults = [*model_choices(engine), *threads, *sizing]
-        defaults += _gpu_layers(engine) + _short_batch(engine) + _fit(engine, sizing)
-        plans.append(build_plan(engine, socket, prompt_folder, defaults, size))
-        log.info("%s: %s", engine.name, capacity(plans[-1]))
+        defaults = [*model_choices(engine), *threads, *sizing.choices, *_gpu_layers(engine)]
+        defaults += _fit(engine, sizing.choices) + _leave_room(engine, sizing, sizings)
+        parts = {device: dict(parts) for device, parts in sizing.used.parts.items()}
+        plans.append(build_plan(engine, socket, prompt_folder, defaults, parts))
+        _report(engine, sizing, plans[-1])
     return plans
 
 
 def _divide_memory(
-    engines: Sequence[ResolvedEngine], available: int | None
-) -> list[tuple[Sequence[Choice], int]]:
-    """Return each engine's sizing flags, and the bytes that are promised to it."""
-    left = (available or 0) - sum(map(_loaded_bytes, engines))
-    shares: list[tuple[Sequence[Choice], int]] = []
+    engines: Sequence[ResolvedEngine], room: Mapping[str, int], machine: Machine
+) -> list[Sizing]:
+    """Give each engine the least that it needs, and an equal share of what remains."""
+    least = [least_usage(engine) for engine in engines]
+    left = {device: size - sum(each.on(device) for each in least) for device, size in room.items()}
+    sizings: list[Sizing] = []
     # The first engine is sized last, so that it gets whatever the others did not need.
     for index, engine in reversed(list(enumerate(engines))):
-        unreserved = left - sum(map(_reserved_bytes, engines[: index + 1]))
-        room = None if available is None else unreserved // (index + 1) + _reserved_bytes(engine)
-        sizing = size_engine(engine.flags, engine.files, room, engine.gpu_memory)
-        # An engine whose needs cannot be estimated is promised all of its room.
-        taken = max(room or 0, 0) if sizing.needs is None else sizing.needs
-        left -= taken
-        shares.insert(0, (sizing.choices, _loaded_bytes(engine) + taken))
-    return shares
+        own = {}
+        for device in (HOST, *(gpu.name for gpu in engine.gpus)):
+            users = sum(bool(each.on(device)) for each in least[: index + 1])
+            own[device] = least[index].on(device) + left[device] // users
+        sizings.insert(0, size_engine(engine, own, machine))
+        for device in own:
+            left[device] -= sizings[0].used.on(device) - least[index].on(device)
+    return sizings
 
 
-def _loaded_bytes(engine: ResolvedEngine) -> int:
-    """Weights that run on a GPU do not stay in the host's memory, so they are not counted."""
-    files = ModelFiles(None) if engine.gpu_memory else engine.files
-    return memory.loaded_bytes(files) + engine.adapter_bytes
+def _report(engine: ResolvedEngine, sizing: Sizing, plan: EnginePlan) -> None:
+    log.info("%s: %s", engine.name, capacity(plan))
+    if not is_sized(engine):
+        log.warning(
+            "%s: the model could not be sized, so the engine chooses its slots and context, and "
+            "may take more memory than it is allowed. If it is killed, set a lower --ctx-size.",
+            engine.name,
+        )
+    elif sizing.spills:
+        log.warning(
+            "%s: the model and its context do not fit on the GPU, so some layers run on the CPU, "
+            "which is much slower. Lower --ctx-size, or use a smaller quantization.",
+            engine.name,
+        )
 
 
-def _reserved_bytes(engine: ResolvedEngine) -> int:
-    """The KV cache for the user's own --ctx-size, which is set aside before memory is divided."""
-    per_token = None if engine.gpu_memory else memory.token_bytes(engine.files, engine.flags)
-    return (per_token or 0) * (engine.flags.number("--ctx-size") or 0)
+def _leave_room(engine: ResolvedEngine, own: Sizing, sizings: Sequence[Sizing]) -> list[Choice]:
+    """An engine that fills a GPU must leave the shares of those that start beside it."""
+    others = [sum(s.used.on(gpu.name) for s in sizings if s is not own) for gpu in engine.gpus]
+    if not (own.spills and any(others)):
+        return []
+    margins = ",".join(str((gpu_margin(engine) + size) // MIB) for size in others)
+    return [Choice("--fit-target", (margins,), "MiB to leave free, mostly for the other engines")]
 
 
 def _threads(engines: Sequence[ResolvedEngine], machine: Machine) -> list[tuple[Choice, ...]]:
@@ -94,21 +118,11 @@ def _threads(engines: Sequence[ResolvedEngine], machine: Machine) -> list[tuple[
 
 
 def _gpu_layers(engine: ResolvedEngine) -> list[Choice]:
-    if not engine.gpu_memory:
+    if not engine.gpus:
         return []
     if "'auto'" in engine.binary.options["--gpu-layers"].help:
         return [Choice("--gpu-layers", ("auto",), "as many layers as fit run on the GPU")]
     return [Choice("--gpu-layers", ("999",), "all layers run on the GPU")]
-
-
-def _short_batch(engine: ResolvedEngine) -> list[Choice]:
-    """Every stream waits while a batch is prefilled, which takes seconds on a CPU."""
-    flags, files = engine.flags, engine.files
-    # Images, embeddings and drafted tokens cannot always be split over batches.
-    whole = files.projector or files.draft or flags.on("--spec-type")
-    if engine.gpu_memory or whole or any(modes(flags, files.model)) or flags.on("--ubatch-size"):
-        return []
-    return [Choice("--batch-size", ("256",), "a long prompt pauses other streams only briefly")]
 
 
 def _fit(engine: ResolvedEngine, sizing: Sequence[Choice]) -> list[Choice]:

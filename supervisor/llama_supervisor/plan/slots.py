@@ -1,121 +1,31 @@
-"""Slots, context, batch and prompt cache for one engine, within the memory that it may use.
+"""Choose one engine's context and slots within the memory that it may use.
 
-`room` is the memory left after the weights. Extra slots stay within half of it and the prompt
-cache within a quarter, and neither takes what the gateway may need for request bodies. Only the
-context of a single request may take more.
+The context of one request comes first. What is left goes to more slots, because decoding many
+requests in one batch costs little more than decoding a few.
 """
 
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import replace
 
 from llama_supervisor.flags.read import EngineFlags
-from llama_supervisor.models.types import Model, ModelFiles
-from llama_supervisor.plan import memory
-from llama_supervisor.plan.memory import DEFAULT_UBATCH, MIB
+from llama_supervisor.plan.batch import DEFAULT_UBATCH, padded
+from llama_supervisor.plan.estimate import HOST, MIB, is_encoder, trained_context
+from llama_supervisor.plan.memory import Layout, Room, usage
 from llama_supervisor.plan.model_flags import modes
-from llama_supervisor.plan.types import Choice
+from llama_supervisor.plan.types import Choice, ResolvedEngine
 
-MAX_SLOTS = 16
-ENGINE_SLOTS = 4  # what the engine chooses by itself
-MIN_CONTEXT = 4096  # the engine's own floor when it shrinks a context
+ENGINE_SLOTS = 4  # This is what the engine chooses by itself.
+MIN_CONTEXT = 4096  # This is the engine's own floor when it shrinks a context.
+FEWEST_CHECKPOINTS = 2  # With these, the next turn of a chat continues from the one before.
+SHARED_MACHINE_EXTRA = 1536 * MIB  # On a shared machine, slots get at most this for their speed.
 
-_REQUEST_BODIES = 384 * MIB
-_ENGINE_BATCH = 2048
-_ENGINE_PROMPT_CACHE = 8192 * MIB
+# Callers come in powers of two. With 14 slots, 16 of them would run as 14 and then 2.
+_SLOT_COUNTS = (32, 16, 8, 4)
+_CPU_SLOTS = 16
+_TOKENS_FOR_A_SLOT = 256  # A short chat needs this much of a shared cache.
+_SPARE = 512 * MIB  # Slots leave this, or an eighth of the room, for cached prompts.
 _LAYOUT_FLAGS = ("--parallel", "--kv-unified", "--kv-unified-per-slot")
-# These projectors use non-causal attention, so a whole image must fit in one physical batch.
-_WHOLE_IMAGE_TOKENS = {"gemma3": 256, "gemma4v": 1120, "gemma4uv": 1120, "deepseek4v": 384}
-# Only encoders with a small batch get these. In a large one, attention costs more than they save.
-_ENCODER_SLOTS = (
-    Choice("--parallel", (str(MAX_SLOTS),), "so that short inputs fill a batch together"),
-    Choice("--kv-unified", (), "so that each slot keeps the whole context"),
-)
-
-
-@dataclass(frozen=True)
-class Sizing:
-    choices: tuple[Choice, ...]
-    needs: int | None  # the bytes of `room` that the engine will take, or None if unknown
-
-
-def slot_layout(context: int, affordable: int, asked: bool, drafts: bool) -> tuple[int, bool]:
-    """Return the number of slots, and whether they share one KV cache of `context` tokens.
-
-    `affordable` is the tokens of KV cache that memory allows. `asked` is whether the user chose
-    the context.
-    """
-    most = ENGINE_SLOTS if drafts else MAX_SLOTS  # speculative decoding helps only small batches
-    # The engine touches its whole cache as it starts, so a 128k default is never multiplied.
-    tokens = min(affordable, 262_144 if asked else 65_536)
-    if (separate := min(most, tokens // context)) >= ENGINE_SLOTS:
-        return separate, False
-    return max(ENGINE_SLOTS, min(most, context // 2048)), True
-
-
-def size_engine(flags: EngineFlags, files: ModelFiles, room: int | None, gpu: int) -> Sizing:
-    """`gpu` is the memory of the GPUs in use. `build_plan` drops choices that the user made."""
-    model = files.model
-    pooled = any(modes(flags, model))
-    per_token = None if gpu else memory.token_bytes(files, flags)
-    trained = memory.trained_context(model, flags)
-    context = flags.number("--ctx-size") or trained
-    choices: list[Choice] = []
-    needs = None
-    if model and context:
-        batch_room = room // 2 if room is not None else 1024 * MIB
-        if gpu:
-            batch_room = min(batch_room, (gpu - model.size) // 4)
-        wanted = _whole_input(flags, files, min(context, trained or context), pooled)
-        ubatch, choices = _batch(flags, model, wanted, batch_room, pooled)
-        if per_token is not None and room is not None:
-            reach = ubatch if memory.is_encoder(model) else min(context, 32_768)
-            needs = memory.batch_bytes(model, flags, ubatch, reach, pooled)
-            if per_token:
-                tokens, layout = _context(flags, files, context, per_token, room - needs, pooled)
-                needs += tokens * per_token
-                choices += layout
-            elif ubatch <= DEFAULT_UBATCH and not any(map(flags.get, _LAYOUT_FLAGS)):
-                choices += _ENCODER_SLOTS
-    cache, cache_choices = _prompt_cache(flags, room, needs, pooled)
-    return Sizing((*choices, *cache_choices), None if needs is None else needs + cache)
-
-
-def padded(tokens: int) -> int:
-    """The engine rounds a context up to a multiple of 256."""
-    return -(-tokens // 256) * 256
-
-
-def _context(
-    flags: EngineFlags, files: ModelFiles, context: int, per_token: int, room: int, pooled: bool
-) -> tuple[int, list[Choice]]:
-    """The tokens of KV cache that the engine will hold, and the flags that lay them out."""
-    asked = flags.on("--ctx-size")
-    why = "as asked" if asked else "the length that the model was trained on"
-    if not asked and (per_slot := flags.number("--kv-unified-per-slot") or 0) > 0:
-        return per_slot * slot_count(flags), []
-    if not flags.number("--ctx-size") and not is_unified(flags):
-        context *= slot_count(flags)  # newer engines give each slot the whole default context
-    fits = max(MIN_CONTEXT, room * 7 // 8 // per_token // 256 * 256)
-    shrunk = not asked and context > fits and flags.text("--fit") != "off"
-    if shrunk:
-        context, why = fits, f"what memory allows of the default {context:,}"
-    context = padded(context)
-    if pooled or any(map(flags.get, _LAYOUT_FLAGS)):
-        return context, [Choice("--ctx-size", (str(context),), why)] if shrunk else []
-
-    affordable = min(room // 2, room - _REQUEST_BODIES) // per_token
-    slots, shared = slot_layout(context, affordable, asked, files.draft is not None)
-    tokens = context if shared else context * slots
-    size = f"{tokens * per_token // MIB:,} MiB of the {max(room, 0) // MIB:,} MiB left"
-    if shared:
-        return tokens, [
-            Choice("--ctx-size", (str(tokens),), f"the most that one request may use, {why}"),
-            Choice("--parallel", (str(slots),), f"slots that share one KV cache: {size}"),
-            Choice("--kv-unified", (), "a whole context for each slot would take too much memory"),
-        ]
-    return tokens, [
-        Choice("--ctx-size", (str(tokens),), f"{context:,} tokens for each slot, {why}"),
-        Choice("--parallel", (str(slots),), f"slots with a KV cache each: {size}"),
-    ]
 
 
 def slot_count(flags: EngineFlags) -> int:
@@ -127,57 +37,125 @@ def is_unified(flags: EngineFlags) -> bool:
     return (flags.number("--parallel") or -1) < 0 or flags.on("--kv-unified")
 
 
-def _whole_input(flags: EngineFlags, files: ModelFiles, context: int, pooled: bool) -> int:
-    """The longest input that the engine cannot split over several physical batches."""
-    if pooled and files.model:
-        last_token = (flags.text("--pooling") or "") == "last" or (
-            not flags.on("--pooling")
-            and not flags.on("--reranking")
-            and files.model.number("pooling_type") == 3
-        )
-        return 0 if last_token and not memory.is_encoder(files.model) else context
-    if files.projector:
-        header = files.projector.metadata
-        kind = header.get("clip.vision.projector_type") or header.get("clip.projector_type")
-        if kind in _WHOLE_IMAGE_TOKENS:
-            return max(flags.number("--image-max-tokens") or 0, 0) or _WHOLE_IMAGE_TOKENS[kind]
-    return 0
+def engine_layout(engine: ResolvedEngine, ubatch: int) -> Layout:
+    """What the engine would make of the user's flags. It has no tokens if they are unknown."""
+    flags = engine.flags
+    slots, shared = slot_count(flags), is_unified(flags)
+    tokens = flags.number("--ctx-size") or 0
+    if not flags.on("--ctx-size"):
+        tokens = max(0, flags.number("--kv-unified-per-slot") or 0) * slots
+    # Newer engines give each slot the whole default context.
+    tokens = tokens or trained_context(engine.files.model, flags) * (1 if shared else slots)
+    checkpoints = flags.number("--ctx-checkpoints")
+    checkpoints = FEWEST_CHECKPOINTS if checkpoints is None else max(0, checkpoints)
+    return Layout(slots, padded(tokens), shared, ubatch, checkpoints)
 
 
-def _batch(
-    flags: EngineFlags, model: Model, wanted: int, room: int, pooled: bool
-) -> tuple[int, list[Choice]]:
-    """The physical batch size, raised towards `wanted` as far as `room` allows."""
-    ubatch, choices = flags.number("--ubatch-size") or DEFAULT_UBATCH, []
-    if wanted > ubatch and not flags.on("--ubatch-size"):
-        ubatch = min(wanted, flags.number("--batch-size") or wanted)
-        why = f"the engine cannot split an {'input' if pooled else 'image'} over batches"
-        while (
-            ubatch > DEFAULT_UBATCH
-            and memory.batch_bytes(model, flags, ubatch, ubatch, pooled) > room
-        ):
-            ubatch = max(DEFAULT_UBATCH, padded(ubatch) - 256)
-            why = f"the longest input that memory allows, of the model's {wanted:,} tokens"
-        choices.append(Choice("--ubatch-size", (str(ubatch),), why))
-    if wanted and ubatch > _ENGINE_BATCH:
-        choices.append(Choice("--batch-size", (str(ubatch),), "it caps the physical batch"))
-    return ubatch, choices
+def least_layout(engine: ResolvedEngine, ubatch: int) -> Layout:
+    """The engine's layout, with a default context shortened as far as it may be."""
+    layout, flags = engine_layout(engine, ubatch), engine.flags
+    fixed = flags.on("--ctx-size") or flags.on("--kv-unified-per-slot")
+    if fixed or flags.text("--fit") == "off":
+        return layout
+    return replace(layout, tokens=min(layout.tokens, MIN_CONTEXT))
 
 
-def _prompt_cache(
-    flags: EngineFlags, room: int | None, needs: int | None, pooled: bool
-) -> tuple[int, list[Choice]]:
-    if (asked := flags.number("--cache-ram")) is not None:
-        return max(asked, 0) * MIB, []
-    if flags.on("--lora") or flags.on("--lora-scaled"):
-        size, why = 0, "a cached prompt would carry one adapter's results into another's request"
-    elif pooled:
-        size, why = 0, "embedding and reranking requests do not come back to a prompt"
-    elif room is None:
-        return 0, []
-    else:
-        # Older engines add an entry before they evict one, so the cache gets half of what is free.
-        free = room // 2 if needs is None else room - needs
-        size = max(0, min(room // 4, (free - _REQUEST_BODIES) // 2, _ENGINE_PROMPT_CACHE))
-        why = f"MiB for cached prompts, at most a quarter of the {max(room, 0) // MIB:,} MiB left"
-    return size, [Choice("--cache-ram", (str(size // MIB),), why)]
+def choose_layout(
+    engine: ResolvedEngine, ubatch: int, room: Room, dedicated: bool
+) -> tuple[Layout, list[Choice]]:
+    flags, model = engine.flags, engine.estimates[0].model
+    default = engine_layout(engine, ubatch)
+    own = any(map(flags.get, _LAYOUT_FLAGS))
+    if is_encoder(model):
+        # In a large batch, attention costs more than further slots save.
+        if own or ubatch > DEFAULT_UBATCH:
+            return default, []
+        return replace(default, slots=_CPU_SLOTS), [
+            Choice("--parallel", (str(_CPU_SLOTS),), "so that short inputs fill a batch together"),
+            Choice("--kv-unified", (), "so that each slot keeps the whole context"),
+        ]
+
+    base = _fit_context(engine, default, room, dedicated)
+    why = "as asked" if flags.on("--ctx-size") else "the length that the model was trained on"
+    if base != default:
+        why = f"what memory allows of the default {default.tokens:,}"
+    if own or any(modes(flags, model)):
+        return base, [] if base == default else [Choice("--ctx-size", (str(base.tokens),), why)]
+    layout = _add_slots(engine, base, room, dedicated)
+    return layout, _layout_choices(layout, base.tokens, why)
+
+
+def _fit_context(engine: ResolvedEngine, default: Layout, room: Room, dedicated: bool) -> Layout:
+    """Shorten a default context to 7/8 of what the weights leave, or half on a shared machine."""
+    fixed = usage(engine, replace(default, tokens=0))
+    allowed = {}
+    for device, size in room.items():
+        left = size - fixed.on(device)
+        allowed[device] = size - left // (8 if dedicated or device != HOST else 2)
+
+    def too_long(tokens: int) -> bool:
+        return not usage(engine, replace(default, tokens=tokens)).fits(allowed)
+
+    lengths = range(least_layout(engine, default.ubatch).tokens, default.tokens + 1, 256)
+    return replace(default, tokens=lengths[max(0, bisect_left(lengths, True, key=too_long) - 1)])
+
+
+def _add_slots(engine: ResolvedEngine, base: Layout, room: Room, dedicated: bool) -> Layout:
+    used = usage(engine, base)
+    extra = {device: size - used.on(device) for device, size in room.items()}
+    # The file pages of repacked weights would be dropped for a context, but not for mere speed.
+    extra[HOST] -= sum(estimate.repacked for estimate in engine.estimates)
+    extra = {device: max(0, size - min(size // 8, _SPARE)) for device, size in extra.items()}
+    if not dedicated:
+        extra[HOST] = min(extra[HOST] // 2, SHARED_MACHINE_EXTRA)
+    allowed = {device: min(room[device], used.on(device) + extra[device]) for device in room}
+    for layout in _best_first(engine, base, dedicated):
+        if usage(engine, layout).fits(allowed):
+            return layout
+    # Where each slot has a large state, fewer of them may fit.
+    fewer = (replace(base, slots=slots) for slots in (ENGINE_SLOTS, 2, 1))
+    return next((layout for layout in fewer if usage(engine, layout).fits(room)), base)
+
+
+def _best_first(engine: ResolvedEngine, base: Layout, dedicated: bool) -> Iterator[Layout]:
+    """A cache for each slot is fastest, since in a shared one attention runs over all prompts."""
+    on_gpu, context = bool(engine.gpus), base.tokens
+    most = _SLOT_COUNTS[0] if on_gpu else _CPU_SLOTS
+    if engine.files.draft:
+        most = ENGINE_SLOTS  # Speculative decoding helps only small batches.
+    counts = [count for count in _SLOT_COUNTS if count <= most]
+    # A CPU zeroes the whole cache as the engine starts, so a long default is never multiplied.
+    longest = 262_144 if on_gpu or engine.flags.on("--ctx-size") else 65_536
+    for slots in counts:
+        # A GPU gains more from many slots that share a cache than from four with one each.
+        if slots * context <= longest and (not on_gpu or slots > ENGINE_SLOTS or most == slots):
+            yield replace(base, slots=slots, tokens=slots * context, shared=False)
+    sizes: tuple[int, ...] = (1,)
+    if "--kv-unified-per-slot" in engine.flags.options:  # It keeps a request to its context.
+        sizes = (8, 4, 2, 1) if on_gpu else (2, 1) if dedicated else (1,)
+    for slots in counts:
+        for size in sizes:
+            tokens = size * context
+            if (size == 1 or tokens <= longest) and tokens >= slots * _TOKENS_FOR_A_SLOT:
+                yield replace(base, slots=slots, tokens=tokens)
+
+
+def _layout_choices(layout: Layout, context: int, why: str) -> list[Choice]:
+    tokens, slots = (str(layout.tokens),), (str(layout.slots),)
+    if not layout.shared:
+        return [
+            Choice("--ctx-size", tokens, f"{context:,} tokens for each slot, {why}"),
+            Choice("--parallel", slots, "slots with a KV cache each, as memory allows"),
+        ]
+    sharing = [
+        Choice("--parallel", slots, "slots that share one KV cache"),
+        Choice("--kv-unified", (), "a whole context for each slot would take too much memory"),
+    ]
+    if layout.tokens == context:
+        return [Choice("--ctx-size", tokens, f"the most that one request may use, {why}"), *sharing]
+    times = layout.tokens // context
+    return [
+        Choice("--ctx-size", tokens, f"{times} times one request's context, {why}"),
+        Choice("--kv-unified-per-slot", (str(context),), "the most that one request may use"),
+        *sharing,
+    ]

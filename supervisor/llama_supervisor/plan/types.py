@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from llama_supervisor.binary.devices import Gpu, used_by_default
 from llama_supervisor.binary.probe import EngineBinary
 from llama_supervisor.flags.read import EngineFlags
 from llama_supervisor.launch import LaunchPlan
 from llama_supervisor.models.types import Kind, ModelFiles
+from llama_supervisor.plan.estimate import HOST, Estimate
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,21 @@ class ResolvedEngine:
     api_keys: tuple[str, ...] = field(default=(), repr=False)
     adapter_bytes: int = 0
     downloads: Path | None = None  # the folder in which the engine saves its --model-url
+    estimates: tuple[Estimate, ...] = ()  # of the model and its draft; empty if unknown
 
     @property
-    def gpu_memory(self) -> int:
-        """The total bytes of the GPUs that this engine uses, or 0 if it runs on the CPU."""
-        declined = self.flags.text("--gpu-layers") == "0" or self.flags.text("--device") == "none"
-        return 0 if declined else self.binary.gpu_memory
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The GPUs that this engine uses. It has none if it runs on the CPU."""
+        listed = self.binary.gpus
+        if self.flags.text("--gpu-layers") == "0":
+            return ()
+        if self.estimates:
+            names = {name for estimate in self.estimates for name in estimate.devices}
+        elif named := self.flags.text("--device"):
+            names = set(named.split(","))
+        else:
+            return used_by_default(listed)
+        return tuple(gpu for gpu in listed if gpu.name in names)
 
 
 @dataclass(frozen=True)
@@ -64,7 +75,18 @@ class EnginePlan:
     context: int | None = None  # tokens that one request may use; None where the engine chooses
     places_requests: bool = False  # whether the gateway should choose each request's slot
     saves_prompts: bool = False  # whether the gateway gave it a folder to save slots in
-    memory: int = 0  # host bytes promised to this engine: its weights and what sizing gave it
+    # The bytes promised to this engine, by device and then by what they are for.
+    memory_parts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+
+    @property
+    def memory(self) -> int:
+        """The bytes of the host that are promised to this engine."""
+        return sum(self.memory_parts.get(HOST, {}).values())
+
+    @property
+    def gpu_memory(self) -> dict[str, int]:
+        devices = self.memory_parts.items()
+        return {name: sum(parts.values()) for name, parts in devices if name != HOST}
 
     @property
     def generates(self) -> bool:

@@ -17,6 +17,9 @@ add_custom_target(llama-server
     COMMAND echo "UI: no assets available"
     COMMAND mkdir -p bin
     COMMAND install -m 755 ${CMAKE_SOURCE_DIR}/server.sh bin/llama-server)
+add_custom_target(llama-fit-params
+    COMMAND mkdir -p bin
+    COMMAND install -m 755 ${CMAKE_SOURCE_DIR}/server.sh bin/llama-fit-params)
 """
 
 
@@ -86,6 +89,14 @@ def test_build_from_the_repository(repository, ref, version):
 def test_build_from_a_folder_says_why_it_has_no_web_ui(repository, caplog):
     assert "second" in build.build_engine(None, repository, None).read_text()
     assert "no web UI (npm not found" in caplog.text
+
+
+def test_a_build_ships_its_own_estimator_or_none(repository):
+    write_tree(repository, {"tools/fit-params/CMakeLists.txt": ""})
+    estimator = build.build_engine(None, repository, None).with_name("llama-fit-params")
+    assert "second" in estimator.read_text()
+    build.build_engine("b1", None, None)
+    assert not estimator.exists()
 
 
 def test_a_failed_build_keeps_the_engine_before_it(repository):

@@ -5,23 +5,33 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from llama_gateway.serving.budget import Budget
 from llama_supervisor.flags.sources import without_sources
 from llama_supervisor.machine import Machine
 from llama_supervisor.models.types import Kind, ModelFiles
-from llama_supervisor.plan import memory
+from llama_supervisor.plan.estimate import token_bytes
 from llama_supervisor.plan.size import plan_engines
-from tests.supervisor.support import GIB, encoder, model, resolved_engine, settings, small_model
+from tests.supervisor.support import (
+    GIB,
+    GPU,
+    encoder,
+    model,
+    resolved_engine,
+    settings,
+    small_model,
+)
 
 
-def engine(main, arguments="", gpu=0, **companions):
+def engine(main, arguments="", gpus="", **companions):
     files = ModelFiles(main, **companions)
-    return resolved_engine(without_sources(settings(*arguments.split()), files), files, gpu)
+    return resolved_engine(without_sources(settings(*arguments.split()), files), files, gpus)
 
 
-def plans(*engines, gib=24, cores=8, commands=0):
-    machine = Machine(cores, "", int(gib * GIB), "")
-    available = machine.memory - ((192 + 512 * commands) << 20)  # as the gateway computes it
-    return plan_engines(engines, ["s"] * len(engines), machine, available, "/prompts")
+def plans(*engines, gib=24, cores=8, commands=0, dedicated=True, promised=None):
+    machine = Machine(cores, "", int(gib * GIB), "", dedicated, installed=512 * GIB)
+    available = Budget(machine.memory).available - commands * GIB // 2
+    sockets = ["s"] * len(engines)
+    return plan_engines(engines, sockets, machine, available, "/prompts", promised or {})
 
 
 def plan(main, arguments="", gib=24, **more):
@@ -37,9 +47,8 @@ def layout(plan):
 
 
 def test_the_kv_cache_follows_the_header_and_its_type():
-    assert memory.token_bytes(ModelFiles(model()), settings()) == 128 << 10
-    assert memory.token_bytes(ModelFiles(model()), settings("-ctk", "q8_0")) == 98 << 10
-    assert memory.token_bytes(ModelFiles(model(), draft=small_model()), settings()) == 154_112
+    assert token_bytes(model(), settings()) == 128 << 10
+    assert token_bytes(model(), settings("-ctk", "q8_0")) == 98 << 10
 
 
 @pytest.mark.parametrize(
@@ -63,8 +72,25 @@ def test_layout(arguments, expected):
     assert layout(plan(small_model(), arguments)) == expected
 
 
-def test_without_memory_for_four_contexts_the_slots_share_one():
-    assert layout(plan(model(), "-c 4096", gib=8)) == (4, 4096, True, None)
+@pytest.mark.parametrize(
+    ("gib", "expected"),
+    [
+        (24, (16, 4096, False, None)),
+        (13.5, (8, 4096, False, None)),  # There is room for 14.
+        (8.5, (4, 4096, False, None)),
+        (7.5, (16, 4096, True, 8192)),
+        (6.5, (16, 4096, True, None)),
+    ],
+)
+def test_slots_come_in_powers_of_two_and_then_share_a_cache(gib, expected):
+    assert layout(plan(model(), "-c 4096", gib=gib)) == expected
+
+
+def test_on_a_shared_machine_only_cheap_slots_get_a_cache_each():
+    [large] = plans(engine(model(), "-c 8192"), gib=64, dedicated=False)
+    [small] = plans(engine(small_model(), "-c 4096"), gib=64, dedicated=False)
+    assert (layout(large), layout(small)) == ((16, 8192, True, None), (16, 4096, False, None))
+    assert large.memory < 8 * GIB
 
 
 def test_a_long_default_context_is_kept_whole_and_never_multiplied():
@@ -86,17 +112,15 @@ def test_a_plan_says_how_much_memory_it_was_promised():
     made = plan(model(), "-c 4096", gib=24)
     counted = 5 * GIB + 16 * 4096 * (128 << 10) + (number(made, "--cache-ram") << 20)
     assert counted < made.memory < counted + GIB // 2
-    assert plan(model("mamba"), gib=24).memory == 24 * GIB - (192 << 20)
-    [unlimited] = plan_engines([engine(model())], ["s"], Machine(None, "", None, ""), None, "")
-    assert 5 * GIB < unlimited.memory < 5.25 * GIB
+    assert plan(small_model(), "-c 1024", gib=512).memory < 2.25 * GIB
 
 
-@given(st.floats(6.5, 600), st.sampled_from(["", "-c 512", "-c 4096"]))
-def test_what_we_choose_fits(gib, arguments):
-    made = plan(model(), arguments, gib=gib)
-    cache = number(made, "--ctx-size") * (128 << 10)
-    assert 5 * GIB + cache + (number(made, "--cache-ram") << 20) < (gib - 0.25) * GIB
-    assert made.shared_cache or cache <= (gib - 5) * GIB / 2
+@given(st.floats(6.5, 600), st.sampled_from(["", "-c 512", "-c 4096"]), st.booleans())
+def test_what_we_choose_fits(gib, arguments, dedicated):
+    [made] = plans(engine(model(), arguments), gib=gib, dedicated=dedicated)
+    cache = number(made, "--ctx-size") * (128 << 10) + (number(made, "--cache-ram") << 20)
+    assert 5 * GIB + cache < made.memory <= Budget(int(gib * GIB)).available
+    assert made.slots in (1, 2, 4, 8, 16)
 
 
 def test_kserves_two_gibibytes():
@@ -109,17 +133,24 @@ def test_kserves_two_gibibytes():
 @pytest.mark.parametrize(
     "unknown",
     [
-        engine(model(), "-c 4096", gpu=24 * GIB),
+        engine(model(), "-c 4096", gpus=GPU),
         engine(model("mamba"), "-c 4096"),
         engine(model("gemma3"), "-c 4096"),
         engine(model(), "-c 4096", draft=model("mamba", size=1)),
         engine(model(), "-c 4096 --override-kv llama.block_count=int:64"),
     ],
 )
-def test_what_cannot_be_estimated_keeps_the_engines_layout(unknown):
+def test_what_cannot_be_estimated_keeps_the_engines_layout(unknown, caplog):
     [made] = plans(unknown, gib=512)
+    assert "could not be sized" in caplog.text
     assert (number(made, "--ctx-size"), number(made, "--parallel")) == (4096, None)
     assert made.shared_cache
+
+
+def test_an_engine_that_sizes_itself_is_told_which_memory_is_not_its_own():
+    made = plan(model("gemma3"), gib=16)
+    allowed = 512 * GIB - (number(made, "--fit-target") << 20)
+    assert 8 * GIB < allowed < made.memory < 15 * GIB
 
 
 def test_a_stretched_context_is_left_to_the_engine():
@@ -206,10 +237,10 @@ def test_backends_leave_room_for_each_other():
     [alone] = plans(chat, gib=2)
     [beside_command] = plans(chat, gib=2, commands=1)
     both = plans(chat, chat, gib=2)
-    assert alone.slots > beside_command.slots > 4
+    assert alone.slots > beside_command.slots >= 4
     cache = sum(number(each, "--ctx-size") * 23040 for each in both)
     cache += sum(number(each, "--cache-ram") << 20 for each in both)
-    assert cache < 1.4 * GIB
+    assert cache < sum(each.memory for each in both) <= Budget(2 * GIB).available
 
 
 def test_a_small_backend_gives_back_what_it_does_not_need():
@@ -249,7 +280,7 @@ def test_prompts_are_saved_unless_the_user_manages_them(main, arguments, saves, 
     [
         ("", {}, 256),
         ("-b 1024", {}, 1024),
-        ("", {"gpu": 24 * GIB}, None),
+        ("", {"gpus": GPU}, None),
         ("--spec-type ngram-mod", {}, None),
     ],
 )
