@@ -24,7 +24,7 @@ async def start_process(*argv: str, **options: Any) -> asyncio.subprocess.Proces
         process = await asyncio.create_subprocess_exec(
             *argv,
             start_new_session=True,  # Ctrl-C must reach us alone, so that we can drain.
-            preexec_fn=_die_with_parent(),
+            preexec_fn=die_with_parent(),
             **options,
         )
     finally:
@@ -33,7 +33,7 @@ async def start_process(*argv: str, **options: Any) -> asyncio.subprocess.Proces
     return process
 
 
-def _die_with_parent() -> Callable[[], None] | None:
+def die_with_parent() -> Callable[[], None] | None:
     """A `preexec_fn` by which Linux kills the child when we die, even of SIGKILL."""
     if sys.platform != "linux":
         return None
