@@ -186,6 +186,7 @@ def test_contents(image):
         "sh"
     ]
     output(*image.command(1000, "python", "-c", "import boto3"))
+    assert "--fit-print" in output(*image.command(1000, "llama-fit-params", "--help"))
     for folder in ("", "opt/llama.cpp", "opt/llama-gateway"):
         size = int(output("du", "-sb", image.root / folder).split()[0])
         print(f"Size of /{folder}: {size / 1e6:.0f} MB")

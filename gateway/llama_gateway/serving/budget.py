@@ -10,6 +10,7 @@ _GATEWAY_BYTES = 192 * MIB
 _SMALL_BODY = 256 * 1024
 _KEPT_FOR_SMALL = 64 * MIB  # Beyond the limit, so that large uploads cannot lock everybody out.
 _KEPT_FOR_BODIES = 320 * MIB + _KEPT_FOR_SMALL  # This holds one body of the largest size.
+_LEAST_LIMIT = 256 * MIB
 _LARGEST_REQUEST = 10 * BODY_BYTES
 _COPIES = 3  # A large body exists in the gateway, and at least twice more in the engine.
 _UNKNOWN = 1 << 50
@@ -28,7 +29,7 @@ class Budget:
         if prompts_in_memory:
             self.set_aside["saved prompts"] = self.prompt_room
         self._total = total
-        self._body_share = min(4096 * MIB, max(256 * MIB, (total or 0) // 8))
+        self._body_share = min(4096 * MIB, max(_LEAST_LIMIT, (total or 0) // 8))
         self._small_bodies = 0
         self._unpromised = (total or _UNKNOWN) - sum(self.set_aside.values())
         self._promised: dict[object, tuple[int, Mapping[str, int]]] = {}
@@ -46,7 +47,8 @@ class Budget:
 
     @property
     def body_limit(self) -> int:
-        return min(self._body_share, self._body_ceiling - _KEPT_FOR_SMALL)
+        """While the engine parses a body, that briefly takes up to three times what is counted."""
+        return min(self._body_share, max(_LEAST_LIMIT, self._body_ceiling // 3))
 
     @property
     def _body_ceiling(self) -> int:

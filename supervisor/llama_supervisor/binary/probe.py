@@ -52,7 +52,12 @@ def probe_engine(path: Path, env: Mapping[str, str], nvidia: Nvidia | None) -> E
     if _SYSTEM_INFO.search(start_log) and not read_gpus(start_log):
         return read_engine(path, usage, start_log)
     usage = usage or _read_help(path, env)
-    start_log = _read_start_log(path, env)
+    try:
+        start_log = _read_start_log(path, env)
+    except OSError as error:
+        raise StartupError(
+            f"Cannot try the engine in a temporary folder: {error}. Name a writable one in TMPDIR."
+        ) from None
     engine = read_engine(path, usage, start_log)
     driver_failed = nvidia and engine.cuda_error  # That may be temporary.
     if entry and _SYSTEM_INFO.search(start_log) and not driver_failed:

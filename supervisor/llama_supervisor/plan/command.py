@@ -69,6 +69,8 @@ def build_plan(
     declared = {option.variable for option in flags.options} - {"HF_TOKEN"}
     env = {name: value for name, value in engine.env.items() if name not in declared} | secrets
     shared, pool, context = _cache(planned, files)
+    if not (engine.estimates or planned.number("--ctx-size")):
+        pool = context = None  # The engine may shorten the default context.
     embeds, reranks = modes(flags, files.model)
     return EnginePlan(
         launch=LaunchPlan((str(engine.binary.path), *arguments), env, socket),

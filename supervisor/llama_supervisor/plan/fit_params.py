@@ -59,6 +59,8 @@ def estimate_models(engine: ResolvedEngine) -> tuple[Estimate, ...]:
         return ()
     try:
         main = _ask(engine, model, "")
+        if unknown := set(main.devices) - {HOST, *(gpu.name for gpu in engine.binary.gpus)}:
+            raise _NoAnswerError(f"the free memory of {min(unknown)} is not known.")
     except _NoAnswerError as error:
         log.warning("%s: the engine cannot estimate its memory, because %s", engine.name, error)
         found = [

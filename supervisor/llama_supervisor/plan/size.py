@@ -67,7 +67,7 @@ def _divide_memory(
     for index, engine in reversed(list(enumerate(engines))):
         own = {}
         for device in (HOST, *(gpu.name for gpu in engine.gpus)):
-            users = sum(bool(each.on(device)) for each in least[: index + 1])
+            users = 1 + sum(bool(each.on(device)) for each in least[:index])
             own[device] = least[index].on(device) + left[device] // users
         sizings.insert(0, size_engine(engine, own, machine))
         for device in own:

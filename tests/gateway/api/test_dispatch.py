@@ -8,7 +8,7 @@ from multidict import CIMultiDict
 
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import ROUTES
-from llama_gateway.serving.types import Features, Head, Reply
+from llama_gateway.serving.types import Features, Head, Reply, read_whole
 from tests.gateway.api.conftest import Recorder, chatting, reply
 
 CHAT = {"messages": [{"role": "user", "content": "Hi"}]}
@@ -75,6 +75,16 @@ async def test_a_mistake_is_refused_before_the_queue(pipeline, body, cause):
     with pytest.raises(GatewayError, match=cause) as caught:
         await pipeline.post(body)
     assert (caught.value.status, pipeline.calls) == (400, [])
+
+
+async def test_vectors_stay_in_the_budget_until_they_are_sent(pipeline):
+    async def vectors(call):
+        return reply({"data": [{"embedding": [0.5] * 10_000}], "usage": {"prompt_tokens": 1}})
+
+    pipeline.backend = vectors
+    async with pipeline.start({"input": "a"}) as answer:
+        await read_whole(answer)
+        assert pipeline.budget.bodies > len("0.5, ") * 10_000
 
 
 async def test_multipart_passes_byte_for_byte(pipeline):

@@ -45,11 +45,13 @@ def test_bodies_borrow_only_memory_that_no_backend_was_promised():
     assert budget.available == before - (900 - 384) * MIB
     large.release()
 
+    budget.promise("engine", before - 1116 * MIB, {})
+    assert budget.body_limit == 500 * MIB
     budget.promise("engine", before, {})
     large.reserve(body_cost(BODY_BYTES))
     with pytest.raises(GatewayError, match="more than the 320 MiB"):
         large.reserve(100 * MIB)
-    with pytest.raises(GatewayError, match="fill the 320 MiB"):
+    with pytest.raises(GatewayError, match="fill the 256 MiB"):
         for _ in range(1000):
             Lease(budget).reserve(MIB // 8)
     assert 360 * MIB < budget.bodies <= budget.set_aside["request bodies"]

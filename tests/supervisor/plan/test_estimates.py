@@ -180,6 +180,12 @@ def test_a_tool_that_fails_leaves_the_headers_estimate_and_says_why(ask, caplog)
     assert len(ask("echo out of luck >&2; exit 3")[1]) == 2 * len(runs)
 
 
+def test_an_answer_about_an_unlisted_device_is_not_trusted(ask, caplog):
+    [estimate], _ = ask("echo 'Meta() 5000 8192 100'; echo Host 120 0 10")
+    assert list(estimate.devices) == [HOST]
+    assert "free memory of Meta() is not known" in caplog.text
+
+
 def test_a_gpu_that_refuses_a_long_cache_is_asked_about_a_short_one(ask):
     [estimate], _ = ask('case "$*" in *"size 8192"*) echo Host 5120 512 100;; esac')
     assert estimate.devices[HOST].token == 64 << 10

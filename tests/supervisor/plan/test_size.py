@@ -151,6 +151,7 @@ def test_an_engine_that_sizes_itself_is_told_which_memory_is_not_its_own():
     made = plan(model("gemma3"), gib=16)
     allowed = 512 * GIB - (number(made, "--fit-target") << 20)
     assert 8 * GIB < allowed < made.memory < 15 * GIB
+    assert made.context is None
 
 
 def test_a_stretched_context_is_left_to_the_engine():
