@@ -195,12 +195,13 @@ def nginx(command: Command, wrapper: Sequence[str] = ()) -> Iterator[Server]:
 def engine_command(
     arguments: Sequence[str], env: Mapping[str, str], wrapper: Sequence[str] = ()
 ) -> Command:
-    """How a gateway that is started so runs its engine, without the private socket."""
+    """How a gateway that is started so runs its engine, without its private paths."""
     with gateway(arguments, env, wrapper) as server:
         server.wait_ready()
         process = server.engine()
         if process is None:
             raise SystemExit("The gateway is ready, but no child of it listens on a socket file.")
         argv = process.cmdline()
-        host = argv.index("--host")
-        return Command(argv[:host] + argv[host + 2 :], process.environ())
+        for flag in {"--host", "--slot-save-path"}.intersection(argv):
+            del argv[argv.index(flag) : argv.index(flag) + 2]
+        return Command(argv, process.environ())

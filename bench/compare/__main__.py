@@ -20,7 +20,7 @@ from bench.compare.natural import SHAPES
 from bench.compare.plan import GROUPS, WORKLOADS
 from bench.compare.plot import plot
 from bench.compare.runner import Runner
-from bench.compare.schedule import sittings
+from bench.compare.schedule import merge_tuned, sittings
 from bench.compare.trial import Cell
 from bench.compare.tuning import Tuner
 from llama_gateway.tools.load.output import count, figure, positive
@@ -115,7 +115,7 @@ def _measure(runner: Runner, options: argparse.Namespace) -> None:
     start = time.monotonic()
     for name in tuned:  # Tuning comes first, so that the columns are measured close together.
         tuner.settings(name)
-    for sitting in left:
+    for sitting in merge_tuned(left, tuner.settings):
         for cell in runner.run(sitting):
             path = options.out / f"{cell.workload}.{cell.column}.{cell.round}.json"
             write_atomically(path, orjson.dumps(cell, option=orjson.OPT_INDENT_2).decode())

@@ -1,16 +1,17 @@
 """Which cells are left to measure, in an order that favours no column, and how long they take."""
 
-from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 
-from bench.compare.columns import NGINX, OLLAMA, TUNED
+from bench.compare.columns import GATEWAY, NGINX, OLLAMA, TUNED
 from bench.compare.plan import WORKLOADS
 
 Key = tuple[str, str, int]  # a cell's workload, column and round
 
 _SLOWNESS = {OLLAMA: 1.8, NGINX: 1.2, TUNED: 0.8}
-_START_SECONDS = {True: 8, False: 2}  # by whether the model is the large one
+# The seconds that a start takes with the large model. A gateway's is longer, for its many slots.
+_LARGE_STARTS = {GATEWAY: 15, TUNED: 15}
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,9 @@ class Sitting:
     def seconds(self, scale: float) -> float:
         """A rough estimate, for two cores and a compiled engine."""
         workloads = [WORKLOADS[name] for name in self.workloads]
-        work, start = scale * sum(w.seconds for w in workloads), _START_SECONDS[workloads[0].large]
-        return sum(start + work * _SLOWNESS.get(column, 1) for column in self.columns)
+        work = scale * sum(each.seconds for each in workloads)
+        starts = (_LARGE_STARTS.get(each, 6) if workloads[0].large else 2 for each in self.columns)
+        return sum(starts) + sum(work * _SLOWNESS.get(each, 1) for each in self.columns)
 
 
 def sittings(
@@ -69,3 +71,15 @@ def _on_fresh_servers(
             yield Sitting((name,), tuple(chosen), repeat)
         else:
             yield from (Sitting((name,), (column,), repeat) for column in left)
+
+
+def merge_tuned(left: Sequence[Sitting], settings: Callable[[str], object]) -> Iterator[Sitting]:
+    """Once the tuned settings are known, neighbours that have the same ones share a server."""
+
+    def key(sitting: Sitting) -> object:
+        tuned = sitting.columns == (TUNED,)
+        return (sitting.round, settings(sitting.workloads[0])) if tuned else sitting
+
+    for _, group in groupby(left, key):
+        same = list(group)
+        yield replace(same[0], workloads=tuple(name for each in same for name in each.workloads))

@@ -1,6 +1,6 @@
 from bench.compare.columns import BARE, GATEWAY, NGINX, TUNED, Lab
 from bench.compare.runner import Runner
-from bench.compare.schedule import Sitting, sittings
+from bench.compare.schedule import Sitting, merge_tuned, sittings
 from bench.compare.tuning import Tuner
 
 
@@ -29,11 +29,13 @@ def test_columns_that_take_turns_are_measured_again_together():
     assert left.columns == (NGINX, GATEWAY)
 
 
-def test_the_large_models_workloads_share_a_server_unless_it_is_tuned():
-    names = ("1.7b-16-callers", "1.7b-rag")
-    assert list(sittings(names, [GATEWAY, TUNED], 1)) == [
+def test_the_large_models_workloads_share_a_server_unless_their_settings_differ():
+    names = ("1.7b-16-callers", "1.7b-rag", "1.7b-one-caller")
+    settings = dict(zip(names, "aab", strict=True))
+    assert list(merge_tuned(list(sittings(names, [GATEWAY, TUNED], 1)), settings.get)) == [
         Sitting(names, (GATEWAY,), 1),
-        *(Sitting((name,), (TUNED,), 1) for name in names),
+        Sitting(names[:2], (TUNED,), 1),
+        Sitting(names[2:], (TUNED,), 1),
     ]
 
 
