@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.e2e.test_reassembly import TEMPLATE
 from tests.support.gateway import COMMAND, clean_environ, free_port, running_gateway
 from tests.support.real_models import chat_model
 from tests.support.sagemaker import DUMMY_AWS, local_runtime
@@ -13,6 +14,7 @@ from tests.support.sagemaker import DUMMY_AWS, local_runtime
 EXAMPLES = Path(__file__).parents[1]
 PYTHON = EXAMPLES.parent / ".venv/integrations/bin/python"
 OFFLINE = {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LANGSMITH_TRACING": "false"}
+OFFLINE |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "OPENAI_BASE_URL": "http://127.0.0.1:1"}
 PARIS = "The capital of France is Paris."
 
 
@@ -35,6 +37,16 @@ def test_a_client_library_chats_and_streams(gateway, script):
     whole, streamed = filter(None, result.stdout.splitlines())
     assert whole.startswith(PARIS)
     assert streamed == whole
+
+
+def test_an_agent_calls_a_tool_and_then_gives_a_typed_result():
+    # Where a template allows reasoning, this small model reasons until it runs out of tokens.
+    template = TEMPLATE.replace("<think>{{ message.reasoning_content }}</think>", "")
+    arguments = ("--threads", 1, "--ctx-size", 1024, "--parallel", 1, "--chat-template", template)
+    with running_gateway(chat_model(), *arguments) as gateway:
+        result = python("tests/agent_loop.py", gateway.url)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.splitlines() == ["Paris 2 Report"] * 2
 
 
 @pytest.mark.parametrize("name", ["runtime.yaml", "service.yaml"])

@@ -129,6 +129,14 @@ def test_a_message_says_why_it_ended(reply):
     assert message.content[0].text == "The capital of France"
 
 
+def test_a_stop_sequence_ends_the_work_and_is_logged_as_ok(gateway):
+    body = {"messages": ASKED, "stop_sequences": [" is"], "ignore_eos": True, "max_tokens": 900}
+    usage = gateway.post("/v1/messages", body | GREEDY, {"X-Request-Id": "stop"}).json()["usage"]
+    line = wait_for(lambda: request_lines(gateway).get("stop"), "the log line")
+    assert (line["outcome"], usage["output_tokens"]) == ("ok", 5)
+    assert 5 <= line["generated_tokens"] < 900
+
+
 def test_a_prefilled_message_is_continued_and_not_repeated(reply):
     begun = {"role": "assistant", "content": "The capital of France"}
     assert reply([*ASKED, begun], max_tokens=3).content[0].text == " is Paris."
