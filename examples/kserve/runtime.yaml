@@ -21,11 +21,16 @@ spec:
       startupProbe:
         httpGet: {path: /health, port: 8080}
         periodSeconds: 5
+        timeoutSeconds: 5
         failureThreshold: 360
       # No liveness probe: the gateway replaces a stuck engine, and exits if that does not help.
       readinessProbe:
         httpGet: {path: /health, port: 8080}
         periodSeconds: 5
+        timeoutSeconds: 5
+        # /health is 503 while an engine restarts, but the gateway holds requests until it is back.
+        # So stay in the Service for five minutes, which is enough to load a large model again.
+        failureThreshold: 60
       lifecycle:
         preStop:  # serve on until the Service has dropped this pod
           exec:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from llama_supervisor.booleans import parse_boolean
 from llama_supervisor.errors import StartupError
 
 MAIN = "main"
@@ -19,9 +20,9 @@ MAIN = "main"
 _RESERVED = {"/", "/ping", "/health", "/invocations", "/metrics", "/execution-parameters"}
 _RESERVED |= {"/v1", "/v1/health", "/v1/models", "/models"}
 _KEYS = {
-    "model": ("routes", "arguments"),
-    "command": ("routes", "form_routes", "slots", "health", "port", "env"),
-    "url": ("routes", "form_routes", "slots", "api_key_env"),
+    "model": ("routes", "arguments", "optional"),
+    "command": ("routes", "form_routes", "slots", "health", "port", "env", "optional"),
+    "url": ("routes", "form_routes", "slots", "api_key_env", "optional"),
 }
 
 
@@ -43,6 +44,7 @@ class ModelSpec:
     url: str | None = None
     api_key: str | None = field(default=None, repr=False)
     slots: int = 1
+    optional: bool = False  # The gateway starts, and stays healthy, without it.
 
     @property
     def is_engine(self) -> bool:
@@ -166,6 +168,12 @@ def _number(value: object) -> int:
     return int(str(value))
 
 
+def _switch(value: object) -> bool:
+    if (switch := parse_boolean(str(value))) is None:
+        raise ValueError("true or false")
+    return switch
+
+
 def _env(value: object) -> dict[str, str]:
     if not isinstance(value, dict):
         raise ValueError('a table, such as { NAME = "value" }')
@@ -194,5 +202,6 @@ _READERS: dict[str, Any] = {
     "health": _path,
     "port": _number,
     "env": _env,
+    "optional": _switch,
     "api_key_env": _text,
 }

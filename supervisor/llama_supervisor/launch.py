@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -11,3 +12,7 @@ class LaunchPlan:
     address: str  # the path of a Unix socket, or "http://host:port"
     health_path: str = "/health"
     cwd: str | None = None
+
+    @property
+    def socket(self) -> Path | None:
+        return None if self.address.startswith("http://") else Path(self.address)

@@ -11,6 +11,14 @@ from tests.support.real_models import chat_model
 EXAMPLE = Path(__file__).parents[2] / "examples/kserve"
 
 
+def test_no_probe_acts_on_a_restart_of_a_few_minutes():
+    [container] = yaml.safe_load((EXAMPLE / "runtime.yaml").read_text())["spec"]["containers"]
+    assert "livenessProbe" not in container
+    for probe in (container["startupProbe"], container["readinessProbe"]):
+        assert probe["periodSeconds"] * probe["failureThreshold"] >= 300
+        assert probe["timeoutSeconds"] >= 5
+
+
 def test_the_manifests_run(tmp_path):
     [container] = yaml.safe_load((EXAMPLE / "runtime.yaml").read_text())["spec"]["containers"]
     service = yaml.safe_load((EXAMPLE / "service.yaml").read_text())

@@ -65,6 +65,7 @@ def test_the_file_is_read_as_editors_save_it(tmp_path, data):
         (SPEECH.replace("/v1/audio", "v1"), "begins with /"),
         (SPEECH.replace(".speech", ".main"), "not main"),
         (SPEECH + 'url = "http://x"', "exactly one of"),
+        (SPEECH + 'optional = "maybe"', "optional must be true or false"),
         (SPEECH + "slots = 0", "slots must be a whole number"),
         ('[backends.a]\nurl = "http://me:secret@x"', "api_key_env"),
         ('[backends.a]\nurl = "http://x"', "routes is missing"),
@@ -74,6 +75,12 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, words):
     (file := tmp_path / "gateway.toml").write_text(text)
     with pytest.raises(StartupError, match=f"gateway.toml.*{words}"):
         load_config(str(file))
+
+
+@pytest.mark.parametrize(("text", "optional"), [("true", True), ('"true"', True), ("false", False)])
+def test_a_backend_can_be_optional(tmp_path, text, optional):
+    (file := tmp_path / "gateway.toml").write_text(f"{SPEECH}optional = {text}")
+    assert load_config(str(file))[0].optional is optional
 
 
 @pytest.mark.parametrize("key", ["", " \n", "one\ntwo"])

@@ -59,7 +59,7 @@ class Context:
 
 async def _health(context: Context) -> Reply:
     for model in context.registry.models.values():
-        if model.is_restarting:
+        if model.is_restarting and not model.spec.optional:
             message = f"Backend '{model.name}' is restarting. Requests wait for it."
             raise unavailable("restarting", message)
     return json_reply(b'{"status":"ok"}')
@@ -68,7 +68,10 @@ async def _health(context: Context) -> Reply:
 async def _metrics(context: Context) -> Reply:
     registry = context.registry
     text = page.render(registry.metrics, await registry.snapshots(), registry.budget.bodies)
-    return Reply(200, CIMultiDict({"Content-Type": page.CONTENT_TYPE}), text)
+    headers = CIMultiDict({"Content-Type": page.CONTENT_TYPE})
+    if registry.default and (engine := registry.default.replica.engine):
+        headers.update(engine.series.headers)
+    return Reply(200, headers, text)
 
 
 async def _execution_parameters(context: Context) -> Reply:

@@ -100,8 +100,17 @@ def _engine_routes(spec: ModelSpec, engine: EnginePlan) -> tuple[Route, ...]:
             f"In LLAMA_GATEWAY_CONFIG, set the routes of [backends.{spec.name}] to some that "
             f"llama-server has: {', '.join(known)}."
         )
+    return _with_other_spellings(paths)
+
+
+def _with_other_spellings(paths: Sequence[str]) -> tuple[Route, ...]:
     apis = {ROUTES[path].api for path in paths if ROUTES[path].queued}
     return tuple(route for route in ROUTES.values() if route.path in paths or route.api in apis)
+
+
+def unresolved_plan(spec: ModelSpec) -> ModelPlan:
+    """A model whose files were not found has no address. The plan only holds its routes."""
+    return ModelPlan(spec.name, "", _with_other_spellings([p for p in spec.routes if p in ROUTES]))
 
 
 def _other_plan(

@@ -60,6 +60,7 @@ class Scheduler:
         self._rejections: deque[float] = deque(maxlen=64)  # When deadlines were last refused.
 
     def open(self, capacity: Capacity) -> None:
+        self._closed = None
         self.capacity, self._open = capacity, True
         self._slots, self._lingering = Slots(capacity.slots), False
         for grant in self.running:  # These were sent to the previous engine, and will fail.

@@ -6,17 +6,16 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from prometheus_client import Metric
-from prometheus_client.parser import text_string_to_metric_families
-
 from llama_gateway.scheduling.types import MEDIA_TOKENS, Capacity, Demand
 from llama_gateway.serving.types import Call, Features
 from llama_gateway.serving.upstream import Upstream
+from llama_gateway.telemetry.engine_series import EngineSeries
 from llama_supervisor.plan.types import EnginePlan
 
 _TEMPLATE_TOKENS = 128  # This allows for what a chat template adds, where we cannot apply it.
 _BUSY_POLL_SECONDS = 2  # Polled any faster, the engine never notices that a caller has left.
 _IDLE_WAIT_SECONDS = 0.2
+_BEFORE_SLEEP_SECONDS = 0.3  # An engine can fall asleep after one idle second.
 _LIMIT_FLAGS = ("--predict", "--n-predict")
 
 
@@ -28,13 +27,15 @@ class Engine:
         )
         self.build = ""
         self.listing: dict[str, Any] = {}  # This is its answer to /v1/models.
-        self.series: list[Metric] = []
+        self.series = EngineSeries()
         self.cache_usage: float | None = None
         self._stale = True  # It has worked since `series` was read.
         self._upstream = upstream
         self._is_busy = is_busy
         self._poll: asyncio.Task[None] | None = None
         self._polled = 0.0
+        self._sleeps = any(each.flag == "--sleep-idle-seconds" for each in plan.choices)
+        self._last_poll: asyncio.TimerHandle | None = None
 
     async def learn(self) -> bool:
         """Read the features of an engine that has just started. False means try again."""
@@ -92,6 +93,9 @@ class Engine:
 
     def worked(self) -> None:
         self._stale = True
+        if self._sleeps and self._last_poll is None:
+            loop = asyncio.get_running_loop()
+            self._last_poll = loop.call_later(_BEFORE_SLEEP_SECONDS, self._poll_before_sleep)
 
     def poll(self) -> asyncio.Task[None] | None:
         """Start reading the engine's metrics in the background, if they may have changed."""
@@ -111,6 +115,16 @@ class Engine:
     def close(self) -> None:
         if self._poll:
             self._poll.cancel()
+        if self._last_poll:
+            self._last_poll.cancel()
+
+    def _poll_before_sleep(self) -> None:
+        """A sleeping engine is not asked, so read the counts of its last work while it is awake."""
+        self._last_poll = None
+        if not self._is_busy():
+            self.poll()
+            if self._stale:  # An earlier reading is still under way.
+                self.worked()
 
     async def _can_continue(self) -> bool:
         """An engine that knows `continue_final_message` refuses it beside a generation prompt."""
@@ -143,8 +157,8 @@ class Engine:
         props = await self._upstream.ask_json("/props")
         if not props or props.get("is_sleeping"):  # The other two routes would wake it.
             return
-        if page := await self._upstream.ask("/metrics", seconds=60):
-            self.series = list(text_string_to_metric_families(page.decode(errors="replace")))
+        if answer := await self._upstream.ask_with_headers("/metrics", seconds=60):
+            self.series.read(*answer)
         slots = await self._upstream.ask_json("/slots", seconds=60) or []
         # Only newer engines say how full a slot is.
         if any("n_prompt_tokens" in slot for slot in slots):

@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import aclosing
 from enum import Enum, auto
 
-from llama_gateway.errors import shutting_down
+from llama_gateway.config import ModelSpec
+from llama_gateway.errors import GatewayError, shutting_down
 from llama_gateway.loading.plan import ModelPlan
+from llama_gateway.serving.adapter_scales import AdapterScales, sets_scales
 from llama_gateway.serving.budget import Budget
 from llama_gateway.serving.crashes import CrashHistory
 from llama_gateway.serving.in_flight import InFlight
@@ -13,7 +16,7 @@ from llama_gateway.serving.queue import Queue
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.retry import RetryLoop
-from llama_gateway.serving.types import Call, Events, Features
+from llama_gateway.serving.types import Call, Events, Features, Reply
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.page import ModelSnapshot
@@ -30,21 +33,26 @@ class ModelState(Enum):
 class Model:
     def __init__(
         self,
+        spec: ModelSpec,
         plan: ModelPlan,
         settings: Settings,
         budget: Budget,
         metrics: Metrics,
-        on_failure: Callable[[Exception], None],
+        on_trouble: Callable[["Model", Exception], None],
     ) -> None:
-        """`on_failure` is called if the model has been ready, and its restarts are spent."""
+        """`on_trouble` is called when the replica that serves must be replaced."""
         self.name = plan.name
+        self.spec = spec
         self.state = ModelState.LOADING
         self.queue = Queue(settings.queue_size)
         self.crashes = CrashHistory(settings.max_restarts)
         self._settings = settings
         self._budget = budget
         self._metrics = metrics
-        self._on_failure = on_failure
+        self._on_trouble = on_trouble
+        self._scales = AdapterScales()
+        self._is_refusing = False
+        self._opened_for: Replica | None = None
         self._replicas: set[Replica] = set()  # There are two while one replaces the other.
         self._requests: InFlight[Request] = InFlight()
         self.replica = self.add_replica(plan)
@@ -55,14 +63,15 @@ class Model:
 
     @property
     def features(self) -> Features:
-        return self.replica.features
+        """Nothing is known of a model that is down, so that no check hides its 503."""
+        return Features(1, model=self.name) if self._is_refusing else self.replica.features
 
     @property
     def is_restarting(self) -> bool:
         return self.state is ModelState.READY and self.replica.state is not State.READY
 
     def switch_to(self, replica: Replica) -> Replica:
-        """Send new work to a replica that is ready, and return the one that had it before."""
+        """Send new work to this replica, and return the one that had it before."""
         before, self.replica, self.state = self.replica, replica, ModelState.READY
         self._on_change(replica)
         return before
@@ -70,6 +79,22 @@ class Model:
     def hold(self, request: Request) -> None:
         self._requests.add(request)
         request.on_end(self._requests.done)
+
+    def refuse_if_stopped(self) -> None:
+        """Answer 503 until a replica is ready, since that may be too long to wait."""
+        if self.replica.state in (State.STARTING, State.STOPPED):
+            self._is_refusing = True
+            message = (
+                f"Backend '{self.name}' is loading or has failed, and the gateway keeps trying. "
+                "Retry later. The server's log has the cause."
+            )
+            self.queue.close(GatewayError(503, "backend_unavailable", message, retry_after=5))
+
+    async def make_way(self) -> None:
+        """Stop the replica once its work is done. Requests wait for the one that replaces it."""
+        self.queue.pause()
+        await self.replica.drain()
+        await self.remove_replica(self.replica)
 
     async def drain(self) -> None:
         self.state = ModelState.DRAINING
@@ -83,7 +108,8 @@ class Model:
     def open(self, call: Call, request: Request) -> Events:
         """Answer a call. A backend's error is a Reply, and the gateway's own a GatewayError."""
         request.routed(self.name, call.route.path)
-        return RetryLoop(self, call, request, self._metrics).events()
+        events = RetryLoop(self, call, request, self._metrics).events()
+        return self._keep_scales(events) if sets_scales(call) and self.replica.engine else events
 
     def check_room(self) -> None:
         """Raise the 429 of a full queue. Ask before starting a batch, whose items never get it."""
@@ -93,8 +119,9 @@ class Model:
         engine, supervisor = self.replica.engine, self.replica.supervisor
         if engine:
             await engine.refresh()
+        child = supervisor.child if supervisor else None
+        memory = await asyncio.to_thread(child.memory) if child and not child.exit.done() else 0
         features, scheduler = self.features, self.queue.scheduler
-        child = supervisor and supervisor.child
         return ModelSnapshot(
             name=self.name,
             is_default=self.plan.is_default,
@@ -105,14 +132,14 @@ class Model:
             waiting=len(scheduler.waiting) + self._backlog(),
             running=len(scheduler.running),
             restarts=self.crashes.restarts if supervisor else None,
-            memory=child.memory() if child else 0,
+            memory=memory,
             engine_build=engine.build if engine else "",
             cache_usage=engine.cache_usage if engine else None,
-            series=engine.series if engine else [],
+            series=engine.series.scrape() if engine else [],
         )
 
     def add_replica(self, plan: ModelPlan) -> Replica:
-        replica = Replica(plan, self._settings, self.crashes, self._on_change)
+        replica = Replica(plan, self._settings, self.crashes, self._scales, self._on_change)
         self._replicas.add(replica)
         self._budget.promise(replica, plan.memory, plan.engine.gpu_memory if plan.engine else {})
         return replica
@@ -121,6 +148,14 @@ class Model:
         await replica.stop()
         self._replicas.discard(replica)
         self._budget.release(replica)
+
+    async def _keep_scales(self, events: Events) -> Events:
+        """The caller hears that its scales are set only once they would survive a crash."""
+        async with aclosing(events):
+            async for event in events:
+                if isinstance(event, Reply) and event.status == 200:
+                    await self._scales.learn(self.replica.upstream)
+                yield event
 
     def _backlog(self) -> int:
         """The records that batches have yet to send here."""
@@ -131,10 +166,11 @@ class Model:
         """The queue hands out slots only while the current replica is ready."""
         if replica is not self.replica or self.state in (ModelState.LOADING, ModelState.GONE):
             return
-        if replica.state is State.READY:
-            self.queue.open(replica.capacity)
-        elif replica.supervisor and replica.supervisor.failure:
-            self.queue.close(shutting_down())
-            self._on_failure(replica.supervisor.failure)
-        else:
+        if replica.state is not State.READY:
+            self._opened_for = None
             self.queue.pause()
+        elif replica is not self._opened_for:
+            self._opened_for, self._is_refusing = replica, False
+            self.queue.open(replica.capacity)
+        if replica.trouble:
+            self._on_trouble(self, replica.trouble)

@@ -19,6 +19,7 @@ class Queue:
         self._closed: GatewayError | None = None
 
     def open(self, capacity: Capacity) -> None:
+        self._closed = None
         self._unpaused.set()
         self.scheduler.open(capacity)
         self._set_timer()
@@ -28,7 +29,8 @@ class Queue:
         self._set_timer()
 
     def pause(self) -> None:
-        self._unpaused.clear()
+        if not self._closed:
+            self._unpaused.clear()
         self.scheduler.pause()
 
     def close(self, error: GatewayError) -> None:

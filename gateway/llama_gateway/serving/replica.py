@@ -1,22 +1,28 @@
 """One supervised process or URL that serves a model, with its client and its watchdog."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Callable
 
 from llama_gateway.loading.plan import ModelPlan
 from llama_gateway.scheduling.types import Capacity
+from llama_gateway.serving.adapter_scales import AdapterScales
 from llama_gateway.serving.clients.engine import EngineClient
 from llama_gateway.serving.clients.types import Client
 from llama_gateway.serving.crashes import CrashHistory, cause_of, oom_kills
 from llama_gateway.serving.engine import Engine
 from llama_gateway.serving.in_flight import InFlight
+from llama_gateway.serving.surroundings import CHECK_SECONDS, Surroundings
 from llama_gateway.serving.transfer import Transfer
 from llama_gateway.serving.types import Call, Features
 from llama_gateway.serving.upstream import Upstream
 from llama_gateway.serving.watchdog import COMPUTING_GRACE, Watchdog
 from llama_gateway.settings import Settings
+from llama_supervisor.process.disk import FileChangedError, FileIdentity
 from llama_supervisor.process.supervisor import State, Supervisor
+
+log = logging.getLogger(__name__)
 
 _OWN_CONNECTIONS = 2  # These are kept for probes and for reading the engine's metrics.
 _SPARE_CONNECTIONS = 64
@@ -29,6 +35,7 @@ class Replica:
         plan: ModelPlan,
         settings: Settings,
         crashes: CrashHistory,
+        scales: AdapterScales,
         on_change: Callable[["Replica"], None],
     ) -> None:
         self.plan = plan
@@ -47,11 +54,26 @@ class Replica:
         self._oom_kills = oom_kills()
         self._stalled = False
         self._transfers: InFlight[Transfer] = InFlight()
-        self._watching: asyncio.Task[None] | None = None
+        self._scales = scales
+        self._surroundings = Surroundings(plan)
+        self._trouble: Exception | None = None
+        self._watching: list[asyncio.Task[None]] = []
 
     @property
     def state(self) -> State:
-        return self.supervisor.state if self.supervisor else State.READY
+        if self.supervisor:
+            return self.supervisor.state
+        return State.READY if self.plan.address else State.STOPPED
+
+    @property
+    def files(self) -> tuple[FileIdentity, ...]:
+        """The identity of all that the engine has loaded. It is the same after every restart."""
+        return self._surroundings.files
+
+    @property
+    def trouble(self) -> Exception | None:
+        """Why it must be replaced. Unless it has also stopped, it still answers correctly."""
+        return self._trouble or (self.supervisor.failure if self.supervisor else None)
 
     @property
     def is_busy(self) -> bool:
@@ -70,8 +92,10 @@ class Replica:
     async def start(self) -> None:
         """Return once it can serve. Raises StartupError if it cannot."""
         if self.supervisor:
+            await self._surroundings.remember_files()
             await self.supervisor.start()
-            self._watching = asyncio.create_task(self._watch(self.supervisor))
+            watches = (self._watch(self.supervisor), self._watch_disk(self.supervisor))
+            self._watching = list(map(asyncio.create_task, watches))
         if self.engine:
             # Every connection holds one of the engine's threads, and one too many is never served.
             spare = self.engine.plan.connections - self.capacity.slots - _OWN_CONNECTIONS
@@ -82,13 +106,17 @@ class Replica:
 
     async def stop(self) -> None:
         """Stop it on purpose, which is no crash."""
-        if self._watching:
-            self._watching.cancel()
+        for task in self._watching:
+            task.cancel()
         if self.engine:
             self.engine.close()
         if self.supervisor:
             await self.supervisor.stop()
         await self.upstream.close()
+
+    def ask_to_be_replaced(self, trouble: Exception) -> None:
+        self._trouble = trouble
+        self._on_change(self)
 
     def begin(self, call: Call) -> Transfer:
         transfer = Transfer(call, self.plan, self.upstream, self.supervisor)
@@ -101,11 +129,22 @@ class Replica:
         if self.engine and transfer.call.route.queued:
             self.engine.worked()
 
-    # The supervisor calls the next three methods.
+    # The supervisor calls the next five methods.
+
+    async def make_folders(self) -> None:
+        await self._surroundings.make_folders()
+
+    async def check_files(self) -> None:
+        change, _ = await self._surroundings.check()
+        if change:
+            self._note(change)
+            raise change
 
     async def probe(self) -> bool:
         assert self.plan.launch is not None
         if await self.upstream.ask(self.plan.launch.health_path) is None:
+            return False
+        if self.engine and not await self._scales.apply(self.upstream):
             return False
         if self.engine and self._crashes.needs_self_test:
             await self.engine.self_test()
@@ -133,13 +172,31 @@ class Replica:
             if supervisor.state is not State.READY or supervisor.child is None:
                 continue
             waiting = any(each.waits_for_backend for each in self._transfers)
-            series = self.engine.series if self.engine else None
+            series = self.engine.series.families if self.engine else None
             if reason := self.watchdog.check(waiting, series, supervisor.child.was_busy):
                 self._stalled = True
                 supervisor.kill(reason)
             if self.engine and time.monotonic() - polled > _POLL_SECONDS:
                 polled = time.monotonic()
                 self.engine.poll()
+
+    async def _watch_disk(self, supervisor: Supervisor) -> None:
+        while supervisor.state is not State.STOPPED:
+            await asyncio.sleep(CHECK_SECONDS)
+            before = (supervisor.state, supervisor.child)
+            change, has_lost_socket = await self._surroundings.check()
+            stayed_ready = before == (State.READY, supervisor.child) and self.state is State.READY
+            if change:
+                self._note(change)
+            if change and self._surroundings.corrupts(change):
+                supervisor.kill("was killed, because its weights were overwritten.")
+            elif has_lost_socket and stayed_ready and not self._transfers:
+                supervisor.kill("stopped listening, and was killed.")
+
+    def _note(self, change: FileChangedError) -> None:
+        if self._trouble is None and self.state is not State.STARTING:
+            log.warning("%s Backend '%s' will be planned again.", change, self.plan.name)
+            self.ask_to_be_replaced(change)
 
 
 def _client(plan: ModelPlan, settings: Settings) -> Client:

@@ -1,6 +1,7 @@
 """One backend's client and key, and the gateway's own requests to it."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
@@ -17,6 +18,12 @@ class Upstream:
 
     async def ask(self, path: str, document: object = None, seconds: float = 5) -> bytes | None:
         """Send a request of the gateway's own. Any failure gives None."""
+        answer = await self.ask_with_headers(path, document, seconds)
+        return answer[0] if answer else None
+
+    async def ask_with_headers(
+        self, path: str, document: object = None, seconds: float = 5
+    ) -> tuple[bytes, Mapping[str, str]] | None:
         headers = dict(self.credentials)
         method, body, parts = "GET", [], []
         if document is not None:
@@ -29,7 +36,7 @@ class Upstream:
                         parts.append(part)
         except OSError:  # This includes TimeoutError.
             return None
-        return b"".join(parts) if 200 <= response.status < 300 else None
+        return (b"".join(parts), response.headers) if 200 <= response.status < 300 else None
 
     async def ask_json(self, path: str, document: object = None, seconds: float = 5) -> Any:
         try:

@@ -106,12 +106,12 @@ def _vllm_aliases(families: list[Metric], model: ModelSnapshot) -> Iterator[Metr
 
 def _engine_series(models: Sequence[ModelSnapshot]) -> list[Metric]:
     """The default model's series gain no label, so that queries for a bare engine still match."""
-    merged: dict[str, Metric] = {}
+    merged: dict[tuple[str, str], Metric] = {}
     for model in models:
         extra = {} if model.is_default else {"backend": model.name}
         for family in model.series:
             blank = Metric(family.name, family.documentation, family.type)
-            target = merged.setdefault(family.name, blank)
+            target = merged.setdefault((family.name, family.type), blank)
             for sample in family.samples:
                 target.add_sample(sample.name, sample.labels | extra, sample.value)
     return list(merged.values())

@@ -60,6 +60,12 @@ def adapter_bytes(flags: EngineFlags) -> int:
     return sum(path.stat().st_size for flag in _ADAPTERS for path in named_files(flags, flag))
 
 
+def engine_files(flags: EngineFlags) -> tuple[Path, ...]:
+    """The files besides the model's that an engine reads at each start. Keys reach it otherwise."""
+    named = [flag for flag in _ADAPTERS + _INPUT_FILES if flag != "--api-key-file"]
+    return tuple(path for flag in named for path in named_files(flags, flag))
+
+
 def named_files(flags: EngineFlags, flag: str) -> list[Path]:
     names = list(flags.values(flag))
     if flag in COMMA_LISTS:

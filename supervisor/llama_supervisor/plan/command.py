@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from llama_supervisor.flags.checks import engine_files
 from llama_supervisor.flags.read import ENGINE_PREFIX, SAGEMAKER_PREFIXES, EngineFlags
 from llama_supervisor.flags.values import COMMA_LISTS, REPEATABLE, Setting
 from llama_supervisor.launch import LaunchPlan
@@ -75,6 +76,7 @@ def build_plan(
     return EnginePlan(
         launch=LaunchPlan((str(engine.binary.path), *arguments), env, socket),
         files=files,
+        other_files=engine_files(flags),
         choices=tuple(choices),
         shared_cache=shared,
         cache_tokens=pool if shared and pool != context else None,

@@ -74,6 +74,7 @@ class EnginePlan:
     slots: int = 4
     context: int | None = None  # tokens that one request may use; None where the engine chooses
     places_requests: bool = False  # whether the gateway should choose each request's slot
+    other_files: tuple[Path, ...] = ()  # adapters, templates and grammars that it reads
     saves_prompts: bool = False  # whether the gateway gave it a folder to save slots in
     # The bytes promised to this engine, by device and then by what they are for.
     memory_parts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)

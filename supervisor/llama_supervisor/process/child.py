@@ -6,12 +6,10 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
 
-from llama_supervisor.errors import StartupError
 from llama_supervisor.launch import LaunchPlan
 from llama_supervisor.process.lifetime import signal_group, start_process
 
@@ -26,6 +24,7 @@ class Child:
         self.exit: asyncio.Future[int] = asyncio.ensure_future(process.wait())
         self._tail: deque[bytes] = deque(maxlen=20)
         self._sample = (time.monotonic(), 0.0, 0)
+        self._stopped = False
         assert process.stdout is not None
         self._output = asyncio.create_task(self._relay_output(process.stdout, label))
 
@@ -53,7 +52,8 @@ class Child:
         return cpu - cpu_then > _BUSY_SHARE * (self._sample[0] - then) or disk > disk_then
 
     def kill(self) -> None:
-        signal_group(self.pid, signal.SIGKILL)
+        if not self._stopped:  # Its id may since have gone to another process.
+            signal_group(self.pid, signal.SIGKILL)
 
     async def stop(self) -> None:
         """End it and its descendants, politely first, and relay the last of its output."""
@@ -61,6 +61,7 @@ class Child:
             signal_group(self.pid, signal.SIGTERM)
             await asyncio.wait([self.exit], timeout=_STOP_SECONDS)
         self.kill()
+        self._stopped = True
         # Bounded, because a descendant that left the group may hold the pipe for ever.
         endings: list[asyncio.Future[Any]] = [self.exit, self._output]
         await asyncio.wait(endings, timeout=0.5)
@@ -91,20 +92,15 @@ class Child:
 
 
 async def spawn(name: str, plan: LaunchPlan) -> Child:
-    if not plan.address.startswith("http://"):
-        Path(plan.address).unlink(missing_ok=True)  # the engine leaves its socket file behind
-    try:
-        process = await start_process(
-            *plan.argv,
-            env=dict(plan.env),
-            cwd=plan.cwd,
-            stdin=asyncio.subprocess.DEVNULL,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.STDOUT,
-        )
-    except OSError as error:
-        raise StartupError(
-            f"Backend '{name}' cannot run {plan.argv[0]}: {error.strerror}. "
-            "Check that the program is installed and executable."
-        ) from None
+    """Raises OSError if it cannot be run."""
+    if plan.socket:  # The engine leaves its socket file behind.
+        await asyncio.to_thread(plan.socket.unlink, missing_ok=True)
+    process = await start_process(
+        *plan.argv,
+        env=dict(plan.env),
+        cwd=plan.cwd,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+    )
     return Child(process, f"[{name}] ".encode())

@@ -4,12 +4,16 @@
         └──────────┴────────────┴──────> STOPPED
 
 A child that fails on its first start is not tried again, since the same settings would fail in
-the same way. After any later exit, the owner says when to restart it, or gives up.
+the same way. After any later exit, the owner says when to restart it, or gives up. A
+restart that a shortage prevents, such as of descriptors, is tried until it works.
 """
 
 import asyncio
+import errno
 import logging
+import os
 import time
+from contextlib import suppress
 from enum import Enum, auto
 from typing import Protocol
 
@@ -21,6 +25,9 @@ from llama_supervisor.process.exits import explain_exit
 log = logging.getLogger(__name__)
 
 _LONGEST_LOAD = 3600  # SageMaker allows a start no longer than this.
+_LONGEST_SPAWN_PAUSE = 10
+_DISK_SECONDS = 1
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN, errno.ENOSPC)
 
 
 class State(Enum):
@@ -32,6 +39,12 @@ class State(Enum):
 
 class Owner(Protocol):
     """Whoever sends the child its work."""
+
+    async def make_folders(self) -> None:
+        """Make the folders that the child needs, or raise OSError."""
+
+    async def check_files(self) -> None:
+        """Raise StartupError if the command would no longer load what it was planned for."""
 
     async def probe(self) -> bool:
         """Say whether the child can serve. This must return within seconds."""
@@ -91,21 +104,36 @@ class Supervisor:
                 await asyncio.sleep(await self._run_once())
         except Exception as error:
             self.failure = error
+            if self.child:
+                self.child.kill()
+                await self.child.stop()
         finally:
             self._enter(State.STOPPED)
 
     async def _run_once(self) -> float:
         """Start the child and wait for its exit. Returns the pause before the next start."""
         self._kill_reason = None
-        self.child = child = await spawn(self._name, self._plan)
+        self.child = child = await self._spawn()
         uptime = 0.0
         if await self._load(child):
+            await self._owner.check_files()
             self._enter(State.READY)
             since = time.monotonic()
             await asyncio.shield(child.exit)
             uptime = time.monotonic() - since
-            self._enter(State.RESTARTING)
         code = await asyncio.shield(child.exit)
+        has_lost_socket = False
+        with suppress(TimeoutError):  # A hung disk must not hide the exit.
+            async with asyncio.timeout(_DISK_SECONDS):
+                await self._owner.check_files()  # If a file has changed, the exit is no crash.
+                has_lost_socket = await self._has_lost_socket()
+        # Nothing is awaited from here to `on_crash`, so it runs before any request is sent again.
+        if self.state is State.READY:
+            self._enter(State.RESTARTING)
+        if uptime and self._kill_reason and has_lost_socket:
+            cause = await self._cause(child, code)
+            log.warning("%s Its socket had been removed. Restarting it now.", cause)
+            return 0
         try:
             if self.state is State.STARTING:
                 raise StartupError("It never became ready.")
@@ -116,6 +144,26 @@ class Supervisor:
             raise StartupError(f"{cause} {verdict} Its last lines:\n{lines}") from None
         log.error("%s Restarting it in %.1f s.", await self._cause(child, code), delay)
         return delay
+
+    async def _spawn(self) -> Child:
+        pause = 0.5
+        while True:
+            await self._owner.check_files()
+            try:
+                await self._owner.make_folders()
+                return await spawn(self._name, self._plan)
+            except OSError as error:
+                problem = f"Backend '{self._name}' cannot run {self._plan.argv[0]}: {error}."
+                is_hopeless = error.errno not in _SHORTAGES and pause == _LONGEST_SPAWN_PAUSE
+            if self.state is State.STARTING or is_hopeless:
+                raise StartupError(f"{problem} Check that the program is installed and executable.")
+            log.error("%s Trying again in %g s.", problem, pause)
+            await asyncio.sleep(pause)
+            pause = min(_LONGEST_SPAWN_PAUSE, 2 * pause)
+
+    async def _has_lost_socket(self) -> bool:
+        socket = self._plan.socket
+        return socket is not None and not await asyncio.to_thread(os.path.exists, socket)
 
     async def _cause(self, child: Child, code: int) -> str:
         await child.stop()  # Its last output may name the cause.

@@ -1,0 +1,37 @@
+"""Keep the scales that a caller set with POST /lora-adapters, which a new engine would not have."""
+
+from llama_gateway.errors import GatewayError
+from llama_gateway.serving.types import Call
+from llama_gateway.serving.upstream import Upstream
+
+_PATH = "/lora-adapters"
+_SECONDS = 600  # The engine answers only between two batches.
+
+
+def sets_scales(call: Call) -> bool:
+    return call.route.path == _PATH and call.method == "POST"
+
+
+class AdapterScales:
+    def __init__(self) -> None:
+        # The key is the adapter's file, since another engine may number its adapters differently.
+        self._scales: dict[str, float] = {}
+
+    async def learn(self, upstream: Upstream) -> None:
+        adapters = await upstream.ask_json(_PATH, seconds=_SECONDS)
+        if not isinstance(adapters, list):
+            message = "The engine was lost as it set the scales. Send the request again."
+            raise GatewayError(502, "connection_lost", message)
+        self._scales = {each["path"]: each["scale"] for each in adapters}
+
+    async def apply(self, upstream: Upstream) -> bool:
+        """Set them in an engine that has just started. False means try again."""
+        if not self._scales:
+            return True
+        if not isinstance(adapters := await upstream.ask_json(_PATH), list):
+            return False
+        scales = [
+            {"id": each["id"], "scale": self._scales.get(each["path"], each["scale"])}
+            for each in adapters
+        ]
+        return await upstream.ask(_PATH, scales) is not None

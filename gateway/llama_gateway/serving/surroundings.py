@@ -1,0 +1,56 @@
+"""The files and folders on which one replica relies. Only threads touch the disk."""
+
+import asyncio
+from contextlib import suppress
+from pathlib import Path
+
+from llama_gateway.loading.plan import ModelPlan
+from llama_supervisor.models.files import shard_names
+from llama_supervisor.models.types import Model
+from llama_supervisor.process import disk
+from llama_supervisor.process.disk import FileChangedError, FileIdentity
+
+CHECK_SECONDS = 0.25
+PROMPT_FOLDER = "prompts"  # It lies beside the sockets.
+
+
+class Surroundings:
+    def __init__(self, plan: ModelPlan) -> None:
+        self.files: tuple[FileIdentity, ...] = ()  # These are as they were before the first start.
+        self._mapped: list[Path] = []
+        self._read: list[Path] = []
+        self._socket = plan.launch.socket if plan.launch else None
+        self._folders = [self._socket.parent] if self._socket else []
+        if engine := plan.engine:
+            self._mapped = _shards(engine.files.model) + _shards(engine.files.draft)
+            self._read = [*_shards(engine.files.projector), *engine.other_files]
+            self._folders += [each / PROMPT_FOLDER for each in self._folders]
+
+    async def remember_files(self) -> None:
+        self.files = await asyncio.to_thread(disk.identify, self._mapped + self._read)
+
+    async def make_folders(self) -> None:
+        await asyncio.to_thread(self._make_folders)
+
+    async def check(self) -> tuple[FileChangedError | None, bool]:
+        """Return the worst change of a file, and whether the socket has been removed."""
+        return await asyncio.to_thread(self._check)
+
+    def corrupts(self, change: FileChangedError) -> bool:
+        """Whether the change has reached the weights of a running engine."""
+        return change.in_place and change.path in self._mapped
+
+    def _check(self) -> tuple[FileChangedError | None, bool]:
+        has_lost_socket = False
+        with suppress(OSError):  # The next start says why a folder cannot be made.
+            has_lost_socket = self._socket is not None and not self._socket.exists()
+            self._make_folders()
+        return max(disk.changes(self.files), key=self.corrupts, default=None), has_lost_socket
+
+    def _make_folders(self) -> None:
+        for folder in self._folders:
+            disk.make_private_folder(folder)
+
+
+def _shards(model: Model | None) -> list[Path]:
+    return [model.path.with_name(name) for name in shard_names(model.path.name)] if model else []
