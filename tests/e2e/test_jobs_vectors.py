@@ -2,11 +2,14 @@
 
 import json
 import math
+import select
+from contextlib import closing
 
+import numpy
 import openai
 import pytest
 
-from tests.support.gateway import running_gateway
+from tests.support.gateway import running_gateway, wait_for
 from tests.support.real_models import embedding_model, reranker_model
 
 
@@ -62,3 +65,38 @@ def test_a_query_with_documents_is_reranked(reranker):
     assert reranker.post("/invocations", request).json()["results"][0]["index"] == 1
     answer = reranker.post("/invocations", request | {"documents": ["a", "cat " * 508, "b"]})
     assert (answer.status, answer.json()["error"]["param"]) == (400, "documents[1]")
+
+
+@pytest.mark.parametrize("path", ["/v1/embeddings", "/embeddings"])
+def test_a_large_call_is_answered_as_its_inputs_are_alone(embedder, path):
+    texts = ["A cat", "A dog", "A tax return"]
+    alone = embedder.post(path, {"input": texts}).json()
+    many = embedder.post(path, {"input": texts * 20}).json()
+    if path == "/v1/embeddings":
+        assert many["usage"] == {name: 20 * count for name, count in alone["usage"].items()}
+        assert list(many) == list(alone)
+        alone, many = alone["data"], many["data"]
+    assert [each["index"] for each in many] == list(range(60))
+    vectors = [numpy.ravel(each["embedding"]) for each in many]
+    assert numpy.allclose(vectors, [numpy.ravel(e["embedding"]) for e in alone] * 20, atol=1e-2)
+    refused = embedder.post(path, {"input": [*texts * 20, "a " * 520]})
+    assert (refused.status, refused.json()["error"]["param"]) == (400, "input[60]")
+
+
+def test_a_query_passes_a_large_call(embedder):
+    with closing(
+        embedder.send("POST", "/v1/embeddings", {"input": ["A cat sat."] * 3000})
+    ) as large:
+        wait_for(lambda: embedder.metric("llama_gateway_requests_running"), "the large call")
+        assert len(vector(embedder, "A dog")) == 384
+        assert not select.select([large.sock], [], [], 0)[0]
+
+
+@pytest.mark.parametrize("key", ["documents", "texts"])
+def test_the_best_of_many_documents_come_first(reranker, key):
+    documents = ["Bananas are yellow."] * 40
+    documents[37], documents[3] = "Paris is the capital of France.", "Lyon is in France."
+    request = {"query": "What is the capital of France?", key: documents, "top_n": 2}
+    answer = reranker.post("/v1/rerank", request).json()
+    results = answer["results"] if key == "documents" else answer
+    assert [each["index"] for each in results] == [37, 3]

@@ -26,6 +26,7 @@ _PROMPT_FIELDS = (
     "documents",
     "texts",
 )
+_INPUT_FIELDS = ("input", "content", "documents", "texts")  # Each input takes a slot.
 _LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens", "max_output_tokens")
 _MEDIA_PARTS = ("image_url", "image", "input_image", "input_audio", "input_video", "video_url")
 _LONGEST_TOKEN = 32  # No real text has this many characters for each token, on average.
@@ -49,13 +50,15 @@ def demand_of(dialect: Dialect, document: Document | None, context: int = 0) -> 
     text = "\n".join(pieces)
     prompt = token_ids + len(text) // CHARS_PER_TOKEN + media * MEDIA_TOKENS
     if not dialect.generates:
-        return Demand(prompt=prompt, media=media, text=text)
+        inputs = next(filter(None, map(document.get, _INPUT_FIELDS)), None)
+        return Demand(slots=_prompts(inputs), prompt=prompt, media=media, text=text)
     choices = _positive(document, "n_cmpl", "n") or 1
     slots = _prompts(document.get("prompt")) * choices
     check_length("The prompt", chars // slots, context)
     # Equal text around different images, or under different adapters, shares no cache.
     cacheable = not media and document.get("cache_prompt") is not False
     adapter = "" if (lora := document.get("lora")) is None else repr(lora)
+    named = document.get("id_slot")
     return Demand(
         slots=slots,
         choices=choices,
@@ -67,7 +70,8 @@ def demand_of(dialect: Dialect, document: Document | None, context: int = 0) -> 
         adapter=adapter,
         cacheable=cacheable,
         prefix=prefix_of(text, adapter) if cacheable else (),
-        placeable=dialect.extensible and slots == 1 and "id_slot" not in document,
+        placeable=dialect.extensible and slots == 1,
+        own_slot=int(named) if isinstance(named, int | float) and named >= 0 else None,
     )
 
 

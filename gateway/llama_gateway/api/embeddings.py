@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import orjson
 
-from llama_gateway.api import fields, inputs
+from llama_gateway.api import fields, inputs, pieces
 from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import ADD_BACKEND, ApiSpec
 from llama_gateway.api.workers import offload
@@ -36,7 +36,8 @@ def _check(document: Document, target: Target) -> bool:
     return False
 
 
-async def _finish(job: Job, target: Target, document: Document, reply: Reply) -> Reply:
+async def _answer(job: Job, target: Target, document: Document, body: bytes) -> Reply:
+    reply = await pieces.ask(job, target, document, body, _INPUTS, "data")
     await inputs.check_answer(job, target, document, _INPUTS, reply)
     if reply.status == 200 and (dimensions := document.get("dimensions")):
         return replace(reply, body=await offload(len(reply.body), shorten, reply.body, dimensions))
@@ -68,4 +69,4 @@ def _shorten(vector: list[float], dimensions: int) -> list[float]:
     return [value * scale for value in kept]
 
 
-SPEC = ApiSpec(missing=_missing, check=_check, finish=_finish)
+SPEC = ApiSpec(missing=_missing, check=_check, answer=_answer)

@@ -16,12 +16,12 @@ from llama_gateway.api.translation.tools_first import tools_first, wants_both
 from llama_gateway.api.workers import offload
 from llama_gateway.routes import ROUTES, Api, Encoding
 from llama_gateway.serving.dialect import Document
-from llama_gateway.serving.types import Answer, Events, Reply, read_whole
+from llama_gateway.serving.types import Answer, Events, Reply
 
 
 async def forward(job: Job, target: Target, document: Document, body: bytes | None) -> Answer:
     """`body` is the document's text, if it has one. It is sent as it came unless it is mended."""
-    features, finish = target.features, APIS[target.route.api].finish
+    features, answer = target.features, APIS[target.route.api].answer
     if features.llama and (translation := APIS[target.route.api].translation):
         return await _forward_as_chat(job, target, document, translation)
     if target.route.encoding is Encoding.FORM:
@@ -33,9 +33,8 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
         changed |= await inline(job, media, features)
     if changed or body is None:
         body = await job.serialize(document)
-    if finish and features.llama:
-        reply = await read_whole(job.open(target, body, document))
-        reply = engine_errors.check_blame(await finish(job, target, document, reply))
+    if answer and features.llama:
+        reply = engine_errors.check_blame(await answer(job, target, document, body))
         job.request.memory.count(len(reply.body))  # It stays in memory until it has been sent.
         return reply
     return pass_on(job, target, body, document, JSON)

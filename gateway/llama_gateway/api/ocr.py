@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 _DEFAULTS = {"prompt": "Extract all text from this image", "max_tokens": 512, "temperature": 0.0}
 _NOT_OPTIONS = ("image", "images", "stream", "stream_options")
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
+_NO_TIME = (
+    "There was no time to read this image before the deadline. Send it again with fewer others, "
+    "or allow longer (the timeout= custom attribute, or LLAMA_GATEWAY_DEADLINE)."
+)
 
 
 async def read_images(job: Job, document: Document) -> Reply:
@@ -33,6 +37,8 @@ async def read_images(job: Job, document: Document) -> Reply:
     refusals: list[GatewayError] = []
 
     def failed(error: GatewayError) -> Document:
+        if error.code in ("deadline_exceeded", "deadline_unreachable"):
+            error = GatewayError(error.status, error.code, _NO_TIME, retry_after=error.retry_after)
         if error.status >= 429:
             refusals.append(error)
         return {"error": error.as_dict()["message"]}

@@ -1,6 +1,8 @@
 """Reranking, in the shapes that Cohere's, Jina's and TEI's clients send."""
 
-from llama_gateway.api import inputs
+from functools import partial
+
+from llama_gateway.api import inputs, pieces
 from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import ADD_BACKEND, ApiSpec
 from llama_gateway.errors import invalid
@@ -26,9 +28,16 @@ def _check(document: Document, target: Target) -> bool:
     return changed
 
 
-async def _finish(job: Job, target: Target, document: Document, reply: Reply) -> Reply:
+def _best(top_n: object, results: list[Document]) -> list[Document]:
+    results.sort(key=lambda each: -(each.get("relevance_score") or each.get("score") or 0))
+    return results[: int(top_n)] if isinstance(top_n, int | float) else results
+
+
+async def _answer(job: Job, target: Target, document: Document, body: bytes) -> Reply:
+    best = partial(_best, document.get("top_n"))
+    reply = await pieces.ask(job, target, document, body, _INPUTS, "results", best)
     await inputs.check_answer(job, target, document, _INPUTS, reply)
     return reply
 
 
-SPEC = ApiSpec(missing=_missing, check=_check, finish=_finish)
+SPEC = ApiSpec(missing=_missing, check=_check, answer=_answer)

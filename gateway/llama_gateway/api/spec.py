@@ -37,8 +37,8 @@ class ApiSpec(Dialect):
     missing: Callable[[Features], str | None] = lambda features: None
     # This one mends a body in place or raises, and says whether it changed anything.
     check: Callable[[Document, Target], bool] = lambda document, target: False
-    # This one works on the whole answer, once its slot is free.
-    finish: Callable[[Job, Target, Document, Reply], Awaitable[Reply]] | None = None
+    # This one asks the model itself, given the document and its text, and works on the answer.
+    answer: Callable[[Job, Target, Document, bytes], Awaitable[Reply]] | None = None
     # With this one, the engine is sent a chat call instead.
     translation: Translation | None = None
 

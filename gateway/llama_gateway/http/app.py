@@ -10,7 +10,7 @@ from llama_gateway.errors import GatewayError, shutting_down, unavailable
 from llama_gateway.http import endpoints
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, REQUEST_ID, request_id
 from llama_gateway.http.endpoints import Context, Endpoint, Key
-from llama_gateway.http.keys import is_authorized, missing_key
+from llama_gateway.http.keys import key_number, missing_key
 from llama_gateway.http.respond import ReaderStalledError, Responder
 from llama_gateway.routes import SAFE_METHODS, canonical_path
 from llama_gateway.serving.budget import Lease
@@ -101,8 +101,9 @@ class App:
     def _admit(self, endpoint: Endpoint, context: Context) -> None:
         """Raise, before any body is read, unless the gateway is serving and the key is right."""
         registry, http = self._registry, context.http
-        authorized = is_authorized(http.headers, registry.keys)
-        context.request.arrive(endpoints.label(context.path, registry), authorized=authorized)
+        key = key_number(http.headers, registry.keys)
+        authorized = bool(key) or not registry.keys
+        context.request.arrive(endpoints.label(context.path, registry), key, authorized=authorized)
         # Until a model is planned, it is not known whether there is a key.
         if not (endpoint.always_open and (self._started or registry.models)):
             self._check_serving()

@@ -6,12 +6,15 @@ from collections.abc import Mapping, Sequence
 from llama_gateway.errors import GatewayError
 
 
-def is_authorized(headers: Mapping[str, str], keys: Sequence[str]) -> bool:
+def key_number(headers: Mapping[str, str], keys: Sequence[str]) -> int:
+    """Which key was given, counted from 1, or else 0. It names the caller, and is no secret."""
     if not keys:
-        return True
+        return 0
     given = headers.get("Authorization") or headers.get("X-Api-Key", "")
     offered = _bytes(given.removeprefix("Bearer "))
-    return any(hmac.compare_digest(offered, _bytes(key)) for key in keys)
+    return next(
+        (n for n, key in enumerate(keys, 1) if hmac.compare_digest(offered, _bytes(key))), 0
+    )
 
 
 def missing_key() -> GatewayError:

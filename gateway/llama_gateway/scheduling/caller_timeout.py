@@ -1,32 +1,46 @@
-"""Estimate the callers' timeout from those who hang up before they receive anything."""
+"""Learn how long callers wait, from those who hang up before they receive anything."""
 
+import math
 from collections import deque
+from statistics import median_low
+
+from llama_gateway.scheduling.types import Ticket
 
 _REMEMBERED_SECONDS = 30
 _OUTCOMES = 32
+_ENOUGH = 3  # Fewer hang-ups, or those of fewer callers, say nothing about the others.
 
 
 class CallerTimeout:
     def __init__(self) -> None:
-        self._waits: deque[float] = deque(maxlen=_OUTCOMES)  # An answered caller counts as 0.
-        self._last = 0.0
-        self._seconds = 0.0
+        self._hang_ups: deque[tuple[float, int | str]] = deque(maxlen=_OUTCOMES)
+        self._answered: deque[float] = deque(maxlen=_OUTCOMES)
+        self._until = 0.0
+        self._seconds = math.inf
+        self._only: set[int | str] | None = None  # It applies to these callers, or else to all.
 
-    def abandoned(self, waited: float, now: float) -> None:
-        if not self.seconds(now):
-            self._waits.clear()
-        self._waits.append(waited)
-        self._last = now
-        waits = sorted(filter(None, self._waits))
-        self._seconds = waits[len(waits) // 2] if waits else 0
+    def abandoned(self, ticket: Ticket, now: float) -> None:
+        if now >= self._until:
+            self._hang_ups.clear()
+        self._hang_ups.append((now - ticket.arrived, ticket.caller))
+        self._until = now + max(_REMEMBERED_SECONDS, now - ticket.arrived)
+        self._estimate()
 
-    def answered(self) -> None:
-        self._waits.append(0)
+    def answered(self, waited: float, now: float) -> None:
+        self._answered.append(waited)
+        if now < self._until:
+            self._estimate()
 
-    def seconds(self, now: float) -> float:
-        """The median wait before hanging up, or 0 if no caller has hung up lately."""
-        recent = now - self._last < max(_REMEMBERED_SECONDS, self._seconds)
-        return self._seconds if recent else 0
+    def seconds(self, caller: int | str, now: float) -> float:
+        """The usual wait before hanging up, or infinity if there is none."""
+        applies = now < self._until and (self._only is None or caller in self._only)
+        return self._seconds if applies else math.inf
 
-    def is_widespread(self) -> bool:
-        return sum(map(bool, self._waits)) >= _OUTCOMES // 8
+    def _estimate(self) -> None:
+        waits, callers = zip(*self._hang_ups, strict=True)
+        usual = median_low(waits)
+        # Some callers change their minds. That is no timeout if as many others wait longer.
+        outlasted = sum(waited > usual for waited in self._answered)
+        self._seconds = usual if len(waits) >= _ENOUGH + outlasted else math.inf
+        named = set(filter(None, callers))
+        self._only = None if len(named) + callers.count("") >= _ENOUGH else named

@@ -38,4 +38,4 @@ class Lengths:
 
 
 def _written(grant: Grant) -> int:
-    return 0 if grant.started is None else grant.generated // grant.demand.slots
+    return grant.generated // grant.demand.slots

@@ -1,13 +1,27 @@
 """Divide a KV cache that the slots share, since an overflow fails every running request."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from llama_gateway.scheduling.grant import Grant
-from llama_gateway.scheduling.types import Capacity
+from llama_gateway.scheduling.types import Capacity, Demand
 
 _UNKNOWN_ANSWER = 256  # A request without max_tokens reserves at least this many tokens.
 _UNSEEN_SECONDS = 0.5  # The engine may write for this long before we have read it and stopped it.
 _UNSEEN_TOKENS = 16
+
+
+def fit(demand: Demand, capacity: Capacity, *, counted: bool) -> Demand:
+    """Cap a demand at what the engine can hold. `counted` means that `demand.prompt` is exact."""
+    if not (context := capacity.context):
+        return demand
+    room = context * demand.slots // demand.choices
+    if demand.choices > capacity.slots or demand.prompt > room * (1 if counted else 2):
+        return Demand(limit=1, placeable=demand.placeable)  # The engine will refuse it at once.
+    if demand.prompt <= room and (demand.limit or 0) <= context:
+        return demand
+    limit = demand.limit and min(demand.limit, context)
+    return replace(demand, prompt=min(demand.prompt, room), limit=limit)
 
 
 def first_reservation(grant: Grant, capacity: Capacity, longest_answer: int) -> int:

@@ -4,71 +4,56 @@ The owner reports events by calling methods, and calls `tick` at `wake_at`. The 
 `decided` whenever it starts a grant or refuses a waiting one, even from inside `submit`.
 """
 
-import bisect
 import math
-from collections import deque
-from collections.abc import Callable
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Callable, Iterable
 
 from llama_gateway.errors import GatewayError
-from llama_gateway.scheduling import reservations
+from llama_gateway.scheduling import isolation, order, refusals, reservations
 from llama_gateway.scheduling.caller_timeout import CallerTimeout
-from llama_gateway.scheduling.forecast import Forecast
+from llama_gateway.scheduling.deadlines import Deadlines
 from llama_gateway.scheduling.grant import Grant
-from llama_gateway.scheduling.order import choose
+from llama_gateway.scheduling.lengths import Lengths
+from llama_gateway.scheduling.line import Line
+from llama_gateway.scheduling.prefix import most_shared_tokens
 from llama_gateway.scheduling.slots import Slots
-from llama_gateway.scheduling.tracker import Tracker
-from llama_gateway.scheduling.types import Capacity, Demand, Isolation, Outcome, Ticket
+from llama_gateway.scheduling.throughput import Meter
+from llama_gateway.scheduling.types import Capacity, Demand, Outcome, Ticket
 
-_ISOLATION_SECONDS = 0.5  # Brief isolation lasts this long after the first token.
-_TOTAL_ISOLATION_SECONDS = 2  # All replays of one crash share this, as the backend is nearly idle.
-_QUIET_SECONDS = 2  # After this long, an idle engine has dropped every abandoned request.
-_RECHECK_SECONDS = 0.05
-
-
-def fit(demand: Demand, capacity: Capacity, *, counted: bool) -> Demand:
-    """Cap a demand at what the engine can hold. `counted` means that `demand.prompt` is exact."""
-    if not (context := capacity.context):
-        return demand
-    room = context * demand.slots // demand.choices
-    if demand.choices > capacity.slots or demand.prompt > room * (1 if counted else 2):
-        return Demand(limit=1, placeable=demand.placeable)  # The engine will refuse it at once.
-    if demand.prompt <= room and (demand.limit or 0) <= context:
-        return demand
-    limit = demand.limit and min(demand.limit, context)
-    return replace(demand, prompt=min(demand.prompt, room), limit=limit)
+RECHECK_SECONDS = 0.05
 
 
 class Scheduler:
     def __init__(
-        self, size: int, clock: Callable[[], float], decided: Callable[[Grant], None]
+        self,
+        size: int,
+        clock: Callable[[], float],
+        decided: Callable[[Grant], None],
+        deadline: float | None = None,
     ) -> None:
+        """`deadline` is the operator's, for requests that have none of their own."""
         self.capacity = Capacity()
-        self.waiting: list[Grant] = []  # In order of arrival, with replays first.
-        self.running: set[Grant] = set()
+        self.waiting = Line()
+        self.running: dict[Grant, None] = {}  # In order of starting.
+        self.slots = Slots(0)
         self.wake_at: float | None = None
         self._size, self._clock, self._decided = size, clock, decided
+        self._default_timeout = deadline or math.inf
         self._open = False
         self._closed: GatewayError | None = None
-        self._slots = Slots(0)
-        self._lingering = False  # An abandoned request may still run in a slot that looks idle.
-        self._caller_timeout = CallerTimeout()
-        self._tracker = Tracker(self.running)
-        self._isolation_seconds = _ISOLATION_SECONDS
-        self._last_release = 0.0
-        self._retry_after, self._retry_after_at = 1, -math.inf
-        self._rejections: deque[float] = deque(maxlen=64)  # When deadlines were last refused.
+        self._in_use = 0  # The slots of the running requests.
+        self._held_up = False  # The first in line lets nobody pass.
+        self._meter, self._lengths, self._learned = Meter(), Lengths(), CallerTimeout()
+        self._isolation_seconds = isolation.brief_seconds(1)
+        self._last_met: float | None = None  # The deadline of the last request that finished.
 
     def open(self, capacity: Capacity) -> None:
         self._closed = None
-        self.capacity, self._open = capacity, True
-        self._slots, self._lingering = Slots(capacity.slots), False
-        for grant in self.running:  # These were sent to the previous engine, and will fail.
-            grant.slot, grant.placed = None, False
-        replays = len(self.running) + sum(each.isolated for each in self.waiting)
-        self._isolation_seconds = min(
-            _ISOLATION_SECONDS, _TOTAL_ISOLATION_SECONDS / max(1, replays)
-        )
+        self.capacity, self._open, self.slots = capacity, True, Slots(capacity.slots)
+        for grant in self.running:  # These were sent to the previous engine.
+            self._meter.forget(grant)
+        replays = len(self.running) + len(self.waiting.replays)
+        self._isolation_seconds = isolation.brief_seconds(replays)
         self.tick()
 
     def adjust(self, capacity: Capacity) -> None:
@@ -81,34 +66,57 @@ class Scheduler:
 
     def close(self, error: GatewayError) -> None:
         self._open, self._closed, self.wake_at = False, error, None
-        while self.waiting:
-            self._refuse(self.waiting[0], error)
+        for grant in list(self.waiting):
+            self._refuse(grant, error)
 
     def submit(self, ticket: Ticket) -> Grant:
         """Raise if the request is refused at once. Otherwise the grant must be released."""
         if self._closed:
             raise self._closed
-        grant, now = Grant(ticket), self._clock()
-        if ticket.deadline is not None:
-            self._check_deadline(grant, ticket.deadline - now, now)
-        bisect.insort(self.waiting, grant, key=_place_in_line)
-        self.tick()
-        if not ticket.accepted and len(self.waiting) > self._size and grant in self.waiting:
-            self._refuse(grant, self._full())
+        grant, line, now = Grant(ticket), self.waiting, self._clock()
+        before = [*self.running, *filter(None, [line.newest])]
+        self._expect_cache(grant, before)
+        line.add(grant, self._lengths.left(grant) * grant.demand.slots)
+        deadlines = self._deadlines(now)
+        self._shed(deadlines)
+        # The others were offered the free slots a moment ago, and will be again at `wake_at`.
+        if len(line) == 1 or grant.isolated:
+            self.tick()
+        elif self._has_free_slot() and not (self._held_up or line.replays) and grant in line:
+            self._start_one([grant], now)
+            self.wake_at = self.wake_at or now + RECHECK_SECONDS
+        if grant is line.newest and not self._is_spared(grant):
+            self._expect_cache(grant, before)
+            if deadlines.is_too_far_back(grant, line):
+                self._refuse(grant, self.too_late())
+        if grant in line and len(line) > self._size and not ticket.accepted:
+            self._refuse(grant, refusals.queue_full(self._size, self._wait()))
         if grant.refusal:
             raise grant.refusal
         return grant
 
     def restored(self, grant: Grant, tokens: int) -> None:
         """Its own prefill starts now, and this many tokens of its prompt are in its slot."""
-        grant.cached = tokens
+        grant.sent = now = self._clock()
+        grant.cached, grant.prefilled, grant.first_token = tokens, 0, None
+        self._meter.begin(grant, now)
+
+    def prefilled(self, grant: Grant, cached: float, done: float) -> None:
+        """The engine's progress, as shares of the prompt. `done` includes what it found cached."""
+        if grant.first_token is None:
+            prompt, before = grant.demand.prompt, grant.prefilled
+            grant.sent, grant.cached = grant.sent or grant.started, int(prompt * cached)
+            grant.prefilled = max(before, int(prompt * (done - cached)))
+            self._meter.prefilled(grant, grant.prefilled - before, self._clock())
 
     def progress(self, grant: Grant, tokens: int) -> bool:
         """Count tokens that have just arrived. False means that it must leave a shared cache."""
-        grant.last_token = now = self._clock()
-        grant.generated += tokens
+        now = self._clock()
         if grant.first_token is None:
-            grant.first_token = now
+            self._meter.prefilled(grant, grant.prompt_left, now)
+            grant.first_token, grant.sent = now, grant.sent or grant.started
+        grant.generated += tokens
+        self._meter.decoded(grant, now)
         return reservations.grow(grant, self.running, self.capacity, now)
 
     def release(
@@ -119,137 +127,159 @@ class Scheduler:
         generation_seconds: float | None = None,
     ) -> None:
         """Leave the queue or the slot. The last two arguments are the engine's own figures."""
-        now, finished = self._clock(), outcome is Outcome.FINISHED
-        grant.generated, grant.generation_seconds = generated or grant.generated, generation_seconds
-        grant.may_linger &= outcome in (Outcome.CANCELLED, Outcome.ABANDONED)
+        now, ticket, finished = self._clock(), grant.ticket, outcome is Outcome.FINISHED
         if outcome is Outcome.ABANDONED and self._open and (self.waiting or len(self.running) > 1):
-            self._caller_timeout.abandoned(now - grant.ticket.arrived, now)
-        elif finished:
-            self._caller_timeout.answered()
+            self._learned.abandoned(ticket, now)
         if grant in self.running:
-            if self._open:
-                self._tracker.ends(grant, now, finished=finished)
-            else:  # A request that ends in a crash is no measure of throughput.
-                self._tracker.forget(grant)
-            self.running.remove(grant)
-            self._last_release = now
-            self._lingering |= grant.may_linger
-            if grant.slot:
-                held = grant.demand if grant.generated else Demand()
-                self._slots.give_back(grant.slot, held.text, held.prefix, held.adapter)
+            if finished:
+                self._meter.finished(grant, generated, generation_seconds, now)
+                self._last_met = ticket.deadline
+                delivered = grant.first_token if ticket.streaming else None
+                self._learned.answered((delivered or now) - ticket.arrived, now)
+            grant.generated = generated or grant.generated
+            self._lengths.note(grant, finished=finished)
+            self._meter.forget(grant)
+            del self.running[grant]
+            self._in_use -= grant.demand.slots
+            # The engine notices a closed connection reliably only while it streams.
+            was_cut = outcome in (Outcome.CANCELLED, Outcome.ABANDONED)
+            self.slots.give_back(grant, now, lingers=was_cut and not ticket.reports_progress)
+            self.tick()
         elif grant in self.waiting:
             self.waiting.remove(grant)
-        self.tick()
 
     def tick(self) -> None:
-        """Start every request that may start. No other method hands out slots."""
+        """Start every request that may start."""
         now, self.wake_at = self._clock(), None
-        while self._open and self.waiting and self._slots_in_use() < self.capacity.slots:
-            timeout = self._caller_timeout.seconds(now)
-            copies = self.capacity.copies_prompts
-            grant = choose(
-                self.waiting, self.running, self._slots, self._tracker, timeout, now, copies
-            )
-            if grant and grant.ticket.deadline and self._forecast(now).misses_deadline(grant):
-                self._refuse(grant, self.too_late())
-            elif grant and self._may_start(grant, timeout, now):
-                self._start(grant, now)
-                self._decided(grant)
-            else:  # A slot is free, and new tokens or time alone may let a request take it.
-                self.wake_at = now + _RECHECK_SECONDS
+        while self.waiting and self._has_free_slot():
+            deadlines, self._held_up = self._deadlines(now), False
+            self._shed(deadlines)
+            offers = order.candidates(self.waiting, deadlines.timeout, self._update_cache)
+            if not self._start_one(offers, now):
+                self.wake_at = now + RECHECK_SECONDS  # New tokens, or time alone, may free one.
                 return
 
     def check_room(self) -> None:
-        if len(self.waiting) >= self._size and self._slots_in_use() >= self.capacity.slots:
-            raise self._full()
+        if len(self.waiting) >= self._size and self._in_use >= self.capacity.slots:
+            raise refusals.queue_full(self._size, self._wait())
 
     def too_late(self) -> GatewayError:
-        message = (
-            "This request cannot be answered within its deadline at the present load. Retry "
-            "later, ask for fewer tokens, or allow longer (the timeout= custom attribute, or "
-            "LLAMA_GATEWAY_DEADLINE)."
-        )
-        return self._too_busy("deadline_unreachable", message)
+        return refusals.too_late(self._wait())
 
-    def _full(self) -> GatewayError:
-        message = (
-            f"{self._size} requests are already waiting. Retry later or add instances; "
-            "LLAMA_GATEWAY_QUEUE_SIZE sets the limit."
+    def _start_one(self, candidates: Iterable[Grant], now: float) -> bool:
+        """Start the first that may, or turn it away. Say whether the line has become shorter."""
+        deadlines, followers = self._deadlines(now), Counter[Grant]()
+        for grant in candidates:
+            self._update_cache(grant)
+            if self._waits_for_a_name(grant.demand, now) or self._follows(grant, followers):
+                continue
+            if deadlines.is_hopeless(grant):
+                if not self._is_spared(grant) and deadlines.may_turn_away(grant, self.waiting):
+                    self._turn_away(grant, deadlines)
+                    return True
+                if deadlines.yields_to_running(grant, self.waiting):
+                    continue
+            if isolation.must_wait(grant, self.running, self._isolation_seconds, now):
+                self._held_up = True
+            elif not self._fits(grant):  # Small ones may pass, but would take all room for ever.
+                self._held_up = grant.overtaken >= self.capacity.slots
+            elif deadlines.endangers(grant):
+                self._held_up = order.is_starved(grant)
+            elif self._could_take_a_named_slot(grant, now):
+                self._held_up = True
+            else:
+                self._start(grant, now)
+                return True
+            if self._held_up:
+                break
+        return False
+
+    def _shed(self, deadlines: Deadlines) -> None:
+        while (first := self.waiting.first) and deadlines.gives_way(first, self.waiting):
+            self._turn_away(first, deadlines)
+
+    def _turn_away(self, grant: Grant, deadlines: Deadlines) -> None:
+        """Only a deadline refuses a request. One whose caller may soon leave is set aside."""
+        if deadlines.is_binding(grant):
+            self._refuse(grant, self.too_late())
+        else:
+            self.waiting.put_aside(grant)
+
+    def _is_spared(self, grant: Grant) -> bool:
+        """A guess refuses nobody who is alone before a free slot. A batch's pace is no guess."""
+        is_measured = grant.ticket.bulk and grant.ticket.deadline == self._last_met
+        return len(self.waiting) == 1 and self._has_free_slot() and not is_measured
+
+    def _has_free_slot(self) -> bool:
+        return self._open and self._in_use < self.capacity.slots
+
+    def _fits(self, grant: Grant) -> bool:
+        return not self.running or (
+            self._in_use + grant.demand.slots <= self.capacity.slots
+            and reservations.has_room(self._reservation(grant), self.running, self.capacity)
         )
-        return self._too_busy("queue_full", message)
+
+    def _waits_for_a_name(self, demand: Demand, now: float) -> bool:
+        """It waits for the slot that its caller named, or briefly for one that we can name."""
+        if not (self.capacity.placing and demand.placeable) or self.slots.can_place(demand):
+            return False
+        return demand.own_slot is not None or now < self.slots.check_until
+
+    def _follows(self, grant: Grant, followers: Counter[Grant]) -> bool:
+        return not self.capacity.copies_prompts and order.should_follow(
+            grant, self.running, followers, self._lengths, self._meter.read()
+        )
+
+    def _could_take_a_named_slot(self, grant: Grant, now: float) -> bool:
+        """An unplaced request waits until the placed ones have reached their slots."""
+        if not self.capacity.placing or self.slots.can_place(grant.demand):
+            return False
+        placed = (each for each in self.running if each.id_slot is not None)
+        return any(each.sent is None or now - each.sent < RECHECK_SECONDS for each in placed)
 
     def _start(self, grant: Grant, now: float) -> None:
-        place = self.waiting.index(grant)
-        for earlier in self.waiting[:place]:
-            earlier.overtaken += 1
-        del self.waiting[place]
-        if not self.running and now - self._last_release > _QUIET_SECONDS:
-            self._lingering = False
-        # Naming a slot that turns out to be busy would leave the request waiting for that one.
-        known = not self._lingering and all(each.placed for each in self.running)
-        grant.placed = self.capacity.placing and grant.demand.placeable and known
-        demand, slots = grant.demand, self._slots
-        grant.slot = slots.place(demand.text) if grant.placed else slots.guess(demand.prefix)
-        if grant.placed and grant.slot and grant.slot.adapter == demand.adapter:
-            grant.slot_text = grant.slot.text
+        demand, capacity = grant.demand, self.capacity
+        self.waiting.take(grant)
+        if capacity.placing and self.slots.can_place(demand):
+            slot = self.slots.place(grant)
+            grant.id_slot = slot.number
+            grant.slot_text = slot.last.text if slot.last.adapter == demand.adapter else ""
+        else:
+            self.slots.leave_to_engine(grant, now, guess=not capacity.placing)
+        may_be_held = capacity.copies_prompts and demand.prefix and grant.ticket.reports_progress
+        grant.sent = None if may_be_held else now
         grant.started, grant.reserved = now, self._reservation(grant)
-        self._tracker.starts(grant)
-        self.running.add(grant)
+        self.running[grant] = None
+        self._in_use += demand.slots
+        self._meter.begin(grant, now)
+        self._decided(grant)
 
     def _refuse(self, grant: Grant, error: GatewayError) -> None:
         self.waiting.remove(grant)
         grant.refusal = error
         self._decided(grant)
 
-    def _may_start(self, grant: Grant, caller_timeout: float, now: float) -> bool:
-        if not self.running:
-            return True
-        if any(_runs_alone(each, self._isolation_seconds, now) for each in self.running):
-            return False
-        if grant.isolated and not all(each.isolated for each in self.running):
-            return False
-        if not reservations.has_room(self._reservation(grant), self.running, self.capacity):
-            return False
-        if not self._caller_timeout.is_widespread():
-            caller_timeout = 0
-        forecast = self._forecast(now)
-        return not (
-            forecast.endangers(grant, caller_timeout)
-            or forecast.would_be_abandoned(grant, caller_timeout)
-        )
+    def _expect_cache(self, grant: Grant, before: Iterable[Grant]) -> None:
+        """Note how much of its prompt is stored, in an idle slot, or prefilled by those before."""
+        if prefix := grant.demand.prefix:
+            shared = (most_shared_tokens(prefix, each.demand.prefix) for each in before)
+            grant.cached = max(grant.ticket.stored, self.slots.cached_tokens(prefix), *shared)
+
+    def _update_cache(self, grant: Grant) -> int:
+        self._expect_cache(grant, self.running if self.capacity.copies_prompts else ())
+        return grant.cached
 
     def _reservation(self, grant: Grant) -> int:
-        return reservations.first_reservation(grant, self.capacity, self._tracker.lengths.longest())
+        return reservations.first_reservation(grant, self.capacity, self._lengths.longest())
 
-    def _slots_in_use(self) -> int:
-        return sum(grant.demand.slots for grant in self.running)
+    def _deadlines(self, now: float) -> Deadlines:
+        timeouts = self._learned, self._default_timeout
+        return Deadlines(
+            self._meter, self._lengths, *timeouts, self.running, self.capacity.slots, now
+        )
 
-    def _forecast(self, now: float) -> Forecast:
-        return Forecast(self._tracker, self.running, self.capacity.slots, now)
-
-    def _check_deadline(self, grant: Grant, allowed: float, now: float) -> None:
-        grant.cached = max(self._slots.cached_tokens(grant.demand.prefix), grant.ticket.stored)
-        recent_rejections = sum(now - moment < allowed for moment in self._rejections)
-        if self._forecast(now).seconds_in_line(grant, self.waiting, recent_rejections) > allowed:
-            self._rejections.append(now)
-            raise self.too_late()
-
-    def _too_busy(self, code: str, message: str) -> GatewayError:
+    def _wait(self) -> float:
+        """The seconds until the present line is expected to be gone."""
         now = self._clock()
-        if now - self._retry_after_at > _RECHECK_SECONDS:  # Refusals come in bursts.
-            ahead = (*self.running, *self.waiting)
-            wait = self._forecast(now).seconds(Grant(Ticket(Demand(), now)), ahead)
-            self._retry_after, self._retry_after_at = min(60, max(1, math.ceil(wait))), now
-        return GatewayError(429, code, message, retry_after=self._retry_after)
-
-
-def _place_in_line(grant: Grant) -> tuple[int, float]:
-    """Replays go first, and the newest of them leads, since it most likely caused the crash."""
-    return (0, -grant.ticket.arrived) if grant.isolated else (1, grant.ticket.arrived)
-
-
-def _runs_alone(grant: Grant, seconds: float, now: float) -> bool:
-    """A request that ran in a crash runs alone, so that a second crash takes nobody with it."""
-    if grant.ticket.isolation is Isolation.BRIEF and grant.first_token:
-        return now - grant.first_token < seconds
-    return grant.isolated
+        probe = Grant(Ticket(Demand(), now))
+        return self._deadlines(now).forecast.in_line(probe, *self.waiting.ahead_of(None))

@@ -1,56 +1,120 @@
-"""What each of the engine's slots holds, as far as we can tell, and which one to use next."""
+"""What each of the engine's slots holds, as far as we can tell, and which one to use next.
 
-from dataclasses import dataclass
-from operator import attrgetter
+The engine makes a request wait for the slot that it names, even while others are free. A request
+that names none takes any free slot, so we name none of those until we have seen which it took.
+"""
 
+from dataclasses import dataclass, field
+
+from llama_gateway.scheduling.grant import Grant
 from llama_gateway.scheduling.prefix import Prefix, common_length, shared_tokens
+from llama_gateway.scheduling.types import Demand
 
 _WORTH_A_GAP = 64  # The characters of cached prompt that justify skipping a lower slot.
+_CHECK_SECONDS = 1  # A request waits at most this long for us to see which slots are taken.
 
 
 @dataclass(eq=False, slots=True)
 class Slot:
     number: int
-    text: str = ""
-    prefix: Prefix = ()
-    adapter: str = ""
+    last: Demand = field(default_factory=Demand)  # The request whose prompt it holds.
 
 
 class Slots:
     def __init__(self, count: int) -> None:
-        self._idle = [Slot(number) for number in range(count)]  # Least recently used first.
+        self.version = 0  # It changes whenever a list of the busy slots would be out of date.
+        self.check_until = 0.0
+        self._all = [Slot(number) for number in range(count)]
+        self._idle = list(self._all)  # Least recently used first.
+        self._held: dict[Grant, Slot] = {}  # For an unplaced request, this is a guess.
+        self._unplaced: set[Grant] = set()
+        self._doubtful: set[int] = set()  # An unplaced or abandoned request may be in these.
+        self._located = True  # Every unplaced request is known to be in a doubtful slot.
+        self._lingering = False  # A request may run on, although we have closed its connection.
+
+    @property
+    def needs_check(self) -> bool:
+        return self._lingering or not self._located
 
     def cached_tokens(self, prefix: Prefix) -> int:
         if not prefix:
             return 0
-        return max((shared_tokens(prefix, slot.prefix) for slot in self._idle), default=0)
+        return max((shared_tokens(prefix, slot.last.prefix) for slot in self._idle), default=0)
 
-    def guess(self, prefix: Prefix) -> Slot | None:
-        """Take the slot that the engine would: the best match, else the least recently used."""
-        return self._take(
-            max(self._idle, key=lambda s: shared_tokens(prefix, s.prefix), default=None)
-        )
+    def can_place(self, demand: Demand) -> bool:
+        if demand.own_slot is not None:
+            return self._all[demand.own_slot % len(self._all)] in self._idle
+        return demand.placeable and any(slot.number not in self._doubtful for slot in self._idle)
 
-    def place(self, text: str) -> Slot | None:
+    def place(self, grant: Grant) -> Slot:
         """Take the lowest slot, unless another holds clearly more of this prompt.
 
         With a KV cache for each slot, the engine batches only slots whose numbers are adjacent.
         Left to choose, it scatters a few callers over many slots and computes each by itself.
         """
-        best, clearly_more = None, ""
-        for slot in sorted(self._idle, key=attrgetter("number")):
-            if slot.text.startswith(clearly_more):
-                best, needed = slot, common_length(slot.text, text) + _WORTH_A_GAP
-                if needed > len(text):
+        demand, idle = grant.demand, set(self._idle)
+        if demand.own_slot is not None:
+            return self._hold(grant, self._all[demand.own_slot % len(self._all)])
+        free = [slot for slot in self._all if slot in idle and slot.number not in self._doubtful]
+        best, clearly_more = free[0], ""
+        for slot in free:
+            text = slot.last.text if slot.last.adapter == demand.adapter else ""
+            if text.startswith(clearly_more):
+                best, needed = slot, common_length(text, demand.text) + _WORTH_A_GAP
+                if needed > len(demand.text):
                     break
-                clearly_more = text[:needed]
-        return self._take(best)
+                clearly_more = demand.text[:needed]
+        return self._hold(grant, best)
 
-    def give_back(self, slot: Slot, text: str, prefix: Prefix, adapter: str) -> None:
-        slot.text, slot.prefix, slot.adapter = text, prefix, adapter
-        self._idle.append(slot)
+    def leave_to_engine(self, grant: Grant, now: float, *, guess: bool) -> None:
+        """With `guess`, assume that it takes the best match, else the least recently used."""
+        self._unplaced.add(grant)
+        self._doubtful.update(slot.number for slot in self._idle)
+        self._lose_track(now)
+        if guess and self._idle:
+            prefix = grant.demand.prefix
+            self._hold(grant, max(self._idle, key=lambda s: shared_tokens(prefix, s.last.prefix)))
 
-    def _take(self, slot: Slot | None) -> Slot | None:
+    def give_back(self, grant: Grant, now: float, *, lingers: bool) -> None:
+        slot, unplaced = self._held.pop(grant, None), grant in self._unplaced
         if slot:
-            self._idle.remove(slot)
+            slot.last = grant.demand if grant.generated else Demand()
+            self._idle.append(slot)
+            if lingers or not self._located:
+                self._doubtful.add(slot.number)
+        self._lingering |= lingers and (unplaced or slot is not None)
+        if unplaced:
+            self._unplaced.remove(grant)
+            self._lose_track(now)
+            if not (self._unplaced or self._lingering):
+                self._settle(set(), set() if slot else self._doubtful)
+
+    def saw(self, busy: set[int] | None, version: int) -> None:
+        """Take the engine's list of its busy slots, or None if it gives none."""
+        if busy is None:
+            self.check_until = 0
+            if not (self._unplaced or self._held):  # An idle engine drops abandoned requests.
+                self._lingering = False
+                self._settle(set(), self._doubtful)
+        elif version == self.version:
+            others = busy - {grant.id_slot for grant in self._held}
+            expected = sum(grant.demand.slots for grant in self._unplaced)
+            if len(others) >= expected:  # Otherwise one of them has yet to take its slot.
+                self._lingering = len(others) > expected
+                self._settle(others, others)
+
+    def _hold(self, grant: Grant, slot: Slot) -> Slot:
+        self._idle.remove(slot)
+        self._held[grant] = slot
         return slot
+
+    def _lose_track(self, now: float) -> None:
+        if self._located:
+            self.check_until = now + _CHECK_SECONDS
+        self._located = False
+        self.version += 1
+
+    def _settle(self, doubtful: set[int], overwritten: set[int]) -> None:
+        for number in overwritten:
+            self._all[number].last = Demand()
+        self._doubtful, self._located, self.check_until = doubtful, True, 0

@@ -1,5 +1,6 @@
 """What the scheduler is told of a request and of a backend."""
 
+import math
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -31,6 +32,7 @@ class Demand:
     cacheable: bool = False  # It has no media, and allows the use of a cached prompt.
     prefix: tuple[int, ...] = ()  # From `prefix_of`. Empty if it can share no cached prompt.
     placeable: bool = False  # The gateway can tell the engine which slot to use.
+    own_slot: int | None = None  # The slot that its caller named.
 
 
 class Isolation(Enum):
@@ -50,11 +52,16 @@ class Ticket:
     deadline: float | None = None
     streaming: bool = False  # The deadline is then for the first token.
     reports_progress: bool = True  # False where the backend sends its answer whole.
-    bulk: bool = False  # One item of a batch, which yields to other callers.
+    bulk: bool = False  # One item of a batch, which yields to its caller's other requests.
     accepted: bool = False  # It was let in before, so a full queue does not refuse it.
     isolation: Isolation = Isolation.NONE
     least_answer: int = 0  # Tokens to reserve at least, after it outgrew a shared cache.
     stored: int = 0  # The tokens of its prompt that can be restored instead of prefilled.
+    caller: int | str = ""  # The number of its key, or its user. All without either are one.
+
+    @property
+    def timeout(self) -> float:
+        return math.inf if self.deadline is None else self.deadline - self.arrived
 
 
 class Outcome(Enum):

@@ -39,6 +39,7 @@ class Attempt:
         draft: Draft,
         deadline: float | None,
         on_tokens: Callable[[int, float | None], None],
+        on_prefill: Callable[[float, float], None],
     ) -> None:
         """If the draft has an assembly, the answer is rebuilt from a stream.
 
@@ -55,6 +56,7 @@ class Attempt:
         self._deadline = deadline
         self._began = time.monotonic()
         self._on_tokens = on_tokens
+        self._on_prefill = on_prefill
         self._transfer: Transfer = replica.begin(call)
         self._reader: EventReader | None = None
         self._first_part = b""
@@ -88,7 +90,11 @@ class Attempt:
         wanted = not self._assembly and (call.document or {}).get("return_progress")
         hides = members.get("return_progress", False) and not wanted
         self._reader = EventReader(
-            self._transfer.read, call.dialect, self._progressed, hides_progress=hides
+            self._transfer.read,
+            call.dialect,
+            self._progressed,
+            self._on_prefill,
+            hides_progress=hides,
         )
         if self._assembly:
             return await self._reassemble(self._reader, self._assembly, headers)

@@ -44,7 +44,9 @@ class Model:
         self.name = plan.name
         self.spec = spec
         self.state = ModelState.LOADING
-        self.queue = Queue(settings.queue_size)
+        self.queue = Queue(
+            settings.queue_size, settings.deadline, lambda: self.replica.upstream.ask_json("/slots")
+        )
         self.crashes = CrashHistory(settings.max_restarts)
         self._settings = settings
         self._budget = budget

@@ -2,17 +2,26 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
+from typing import Any
 
 from llama_gateway.errors import GatewayError
 from llama_gateway.scheduling.grant import Grant
-from llama_gateway.scheduling.scheduler import Scheduler
+from llama_gateway.scheduling.scheduler import RECHECK_SECONDS, Scheduler
 from llama_gateway.scheduling.types import Capacity, Outcome, Ticket
 from llama_gateway.serving.usage import Usage
 
+_SLOW_CHECK_SECONDS = 2  # Asked any faster, the engine never notices that a caller has left.
+
 
 class Queue:
-    def __init__(self, size: int) -> None:
-        self.scheduler = Scheduler(size, time.monotonic, self._decided)
+    def __init__(
+        self, size: int, deadline: float | None, ask_slots: Callable[[], Awaitable[Any]]
+    ) -> None:
+        """`ask_slots` gives the engine's answer to /slots, or None."""
+        self.scheduler = Scheduler(size, time.monotonic, self._decided, deadline)
+        self._ask_slots = ask_slots
+        self._check: asyncio.Task[None] | None = None
         self._waiters: dict[Grant, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._unpaused = asyncio.Event()
@@ -35,6 +44,8 @@ class Queue:
 
     def close(self, error: GatewayError) -> None:
         self._closed = error
+        if self._check:
+            self._check.cancel()
         self._unpaused.set()
         self.scheduler.close(error)
         self._set_timer()
@@ -74,6 +85,29 @@ class Queue:
         if (moment := self.scheduler.wake_at) is not None:
             delay = max(0.001, moment - time.monotonic())
             self._timer = asyncio.get_running_loop().call_later(delay, self._tick)
+        if self._needs_check() and (self._check is None or self._check.done()):
+            self._check = asyncio.create_task(self._check_slots())
+
+    def _needs_check(self) -> bool:
+        scheduler = self.scheduler
+        is_open = self._unpaused.is_set() and not self._closed
+        return is_open and scheduler.capacity.placing and scheduler.slots.needs_check
+
+    async def _check_slots(self) -> None:
+        """See which slots the unplaced requests have taken, so that the rest can be named again."""
+        asked = time.monotonic()
+        while self._needs_check():
+            await asyncio.sleep(RECHECK_SECONDS)
+            slots, now = self.scheduler.slots, time.monotonic()
+            if self._needs_check() and (
+                now < slots.check_until or now > asked + _SLOW_CHECK_SECONDS
+            ):
+                asked, version, listing = now, slots.version, await self._ask_slots()
+                busy = (
+                    {each["id"] for each in listing if each["is_processing"]} if listing else None
+                )
+                slots.saw(busy, version)
+                self._tick()
 
     def _tick(self) -> None:
         self.scheduler.tick()

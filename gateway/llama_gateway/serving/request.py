@@ -41,6 +41,7 @@ class Request:
         self.began = time.monotonic()
         self.deadline: float | None = parent.deadline if parent else None
         self.authorized: bool = parent.authorized if parent else False
+        self.key: int = parent.key if parent else 0  # The number of its API key, if it has one.
         self._parent = parent
         self._report = report
         self._batch: Batch | None = None
@@ -51,9 +52,9 @@ class Request:
     def on_end(self, callback: Callable[["Request"], None]) -> None:
         self._on_end.append(callback)
 
-    def arrive(self, route: str, *, authorized: bool) -> None:
+    def arrive(self, route: str, key: int, *, authorized: bool) -> None:
         """`route` becomes a metric label, so it must not be a caller's text."""
-        self.record.route, self.authorized = route, authorized
+        self.record.route, self.key, self.authorized = route, key, authorized
 
     def allow(self, seconds: float | None) -> None:
         self.deadline = seconds and self.began + seconds

@@ -11,7 +11,7 @@ from typing import Protocol, TypeVar
 from llama_gateway import sse
 from llama_gateway.errors import deadline_exceeded
 from llama_gateway.scheduling.grant import Grant
-from llama_gateway.scheduling.scheduler import fit
+from llama_gateway.scheduling.reservations import fit
 from llama_gateway.scheduling.types import Demand, Outcome, Ticket
 from llama_gateway.serving.attempt import Attempt
 from llama_gateway.serving.crashes import CrashHistory, Failure, retry_pause
@@ -102,7 +102,9 @@ class RetryLoop:
             await asyncio.sleep(self._pause)
         draft = self._draft
         await self._admit(await self._measure(draft.call))
-        self._attempt = Attempt(self._model.replica, draft, self._deadline, self._on_tokens)
+        self._attempt = Attempt(
+            self._model.replica, draft, self._deadline, self._on_tokens, self._on_prefill
+        )
         id_slot = self._grant.id_slot if self._grant else None
         return self._attempt, await self._attempt.start(id_slot)
 
@@ -141,6 +143,7 @@ class RetryLoop:
             accepted=call.bulk or is_replay,
             isolation=isolation,
             least_answer=self._least_answer,
+            caller=self._request.key or call.user,
         )
         self._request.waited(0)  # A request that is refused at once still went to the queue.
         self._submitted, self._grant = now, model.queue.submit(ticket)
@@ -208,6 +211,10 @@ class RetryLoop:
             if self._attempt is None:
                 raise self._model.queue.scheduler.too_late() from None
             raise deadline_exceeded() from None
+
+    def _on_prefill(self, cached: float, done: float) -> None:
+        if self._grant:
+            self._model.queue.scheduler.prefilled(self._grant, cached, done)
 
     def _on_tokens(self, tokens: int, seconds: float | None) -> None:
         if self._grant:

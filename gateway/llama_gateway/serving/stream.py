@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from llama_gateway import sse
 from llama_gateway.errors import BackendError
 from llama_gateway.serving.dialect import Dialect, Transcript
-from llama_gateway.serving.usage import Usage
+from llama_gateway.serving.usage import Usage, count
 
 _PROGRESS = b'"prompt_progress":'
 
@@ -16,13 +16,18 @@ class EventReader:
         read: Callable[[], Awaitable[bytes]],
         dialect: Dialect,
         on_progress: Callable[[int], None],
+        on_prefill: Callable[[float, float], None],
         *,
         hides_progress: bool,
     ) -> None:
-        """`on_progress` is given the number of new tokens, which is 0 during prefill."""
+        """`on_progress` is given the number of new tokens, which is 0 during prefill.
+
+        `on_prefill` is given the shares of the prompt that were cached, and that are done.
+        """
         self._read = read
         self._dialect = dialect
         self._on_progress = on_progress
+        self._on_prefill = on_prefill
         self._hides_progress = hides_progress
         self._framer = sse.Framer()
         self._error: BackendError | None = None
@@ -48,6 +53,7 @@ class EventReader:
             if _PROGRESS in events:
                 output = b"".join(each for each in sse.split(events) if _PROGRESS not in each)
                 self._on_progress(0)
+                self._report_prefill(events)
             if sse.has_data(output):
                 self._on_progress(self._dialect.count_tokens(output) if self._began else 1)
                 self._began = True
@@ -64,6 +70,14 @@ class EventReader:
 
     def usages(self) -> list[Usage]:
         return [usage for usage in self._usages.values() if usage.prompt or usage.generated]
+
+    def _report_prefill(self, events: bytes) -> None:
+        for record in sse.records(events):
+            progress = record.get("prompt_progress")
+            if total := count(progress, "total"):
+                self._on_prefill(
+                    count(progress, "cache") / total, count(progress, "processed") / total
+                )
 
 
 def follow(events: bytes, transcript: Transcript, *, keep_timings: bool) -> bytes:

@@ -62,6 +62,11 @@ class Call:
     def streams(self) -> bool:
         return self.document is not None and self.document.get("stream") is True
 
+    @property
+    def user(self) -> str:
+        user = (self.document or {}).get("user")
+        return str(user)[:256] if isinstance(user, str | int) else ""
+
     def body_with(self, members: Document) -> Body:
         """Append JSON members without copying. Of a repeated name, the engine takes the last."""
         if not (members and self.document):

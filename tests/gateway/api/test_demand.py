@@ -19,9 +19,9 @@ def test_demand_counts_text_tokens_and_images_but_not_their_bytes():
     [
         (native, {"prompt": "a", "n_predict": 8}, (1, 8, False, True)),
         (native, {"prompt": ["a", "b"], "n": 3}, (6, None, False, False)),
-        (native, {"prompt": "a", "ignore_eos": True, "id_slot": 0}, (1, None, True, False)),
+        (native, {"prompt": "a", "ignore_eos": True, "id_slot": 0}, (1, None, True, True)),
         (messages, {"messages": [], "max_tokens": 4}, (1, 4, False, False)),
-        (embeddings, {"input": ["a", "b"], "n": 3}, (1, 0, False, False)),
+        (embeddings, {"input": ["a", "b"], "n": 3}, (2, 0, False, False)),
     ],
 )
 def test_slots_limit_and_placement_follow_from_the_body(api, body, expected):

@@ -1,71 +1,20 @@
 """Admission, on a clock that the test turns."""
 
-from types import SimpleNamespace
+import sys
 
 import pytest
 
-from llama_gateway.errors import GatewayError, shutting_down
+from llama_gateway.errors import shutting_down
 from llama_gateway.scheduling.order import MOST_OVERTAKES
-from llama_gateway.scheduling.prefix import prefix_of
-from llama_gateway.scheduling.scheduler import Scheduler, fit
+from llama_gateway.scheduling.reservations import fit
 from llama_gateway.scheduling.types import (
-    CHARS_PER_TOKEN,
     MEDIA_TOKENS,
     Capacity,
     Demand,
     Isolation,
     Outcome,
-    Ticket,
 )
-
-RIVERS, HILLS = "rivers " * 600, "hills " * 700
-FOUR_CHOICES = {"slots": 4, "choices": 4, "placeable": False}
-
-
-class Desk:
-    def __init__(self):
-        self.now = 1000.0
-        self.decided = []
-        self.scheduler = Scheduler(1024, lambda: self.now, self.decided.append)
-        self.running = self.scheduler.running
-
-    def open(self, slots, shared=None):
-        self.scheduler.open(Capacity(slots, shared or 4096, shared))
-
-    def add(self, text="hello", max_tokens=8, within=None, demand=(), **fields):
-        """Return the grant, or a stand-in that holds the error if it was refused at once."""
-        usual = {
-            "prompt": len(text) // CHARS_PER_TOKEN,
-            "prefix": prefix_of(text),
-            "placeable": True,
-        }
-        demand = Demand(limit=max_tokens, text=text, **usual | dict(demand))
-        deadline = within and self.now + within
-        try:
-            return self.scheduler.submit(Ticket(demand, self.now, deadline, **fields))
-        except GatewayError as error:
-            return SimpleNamespace(refusal=error)
-
-    def write(self, grant, tokens):
-        self.scheduler.progress(grant, 1)
-        self.scheduler.progress(grant, tokens - 1)
-
-    def finish(self, grant, prefill=0.0, generation=0.0, tokens=8):
-        self.now += prefill
-        self.scheduler.progress(grant, 1)
-        self.now += generation
-        self.scheduler.progress(grant, tokens - 1)
-        self.scheduler.release(grant, Outcome.FINISHED, tokens)
-
-    def wake(self):
-        assert self.scheduler.wake_at is not None
-        self.now = max(self.now, self.scheduler.wake_at)
-        self.scheduler.tick()
-
-
-@pytest.fixture
-def desk():
-    return Desk()
+from tests.gateway.scheduling.desk import FOUR_CHOICES, HILLS, RIVERS, Desk
 
 
 def test_the_owner_hears_of_each_start_and_refusal(desk):
@@ -172,15 +121,131 @@ def test_batch_items_yield_to_other_callers(desk):
     assert desk.running == {person}
 
 
-def test_the_newest_go_first_once_callers_give_up_until_one_outlasts_the_timeout(desk):
+def test_callers_take_turns(desk):
     desk.open(1)
-    first, quitter, patient, _, newest = [desk.add() for _ in range(5)]
-    desk.now += 6
-    desk.scheduler.release(quitter, Outcome.ABANDONED)
+    many = [desk.add(caller=1) for _ in range(1000)]
+    few = [desk.add(caller="ann") for _ in range(2)]
+    for _ in range(5):
+        desk.finish(*desk.running)
+    assert desk.decided == [many[0], many[1], few[0], many[2], few[1], many[3]]
+
+
+def test_a_cached_prefix_does_not_take_another_callers_turn(desk):
+    desk.open(1)
+    first, _, _ = [desk.add(RIVERS, caller="ann") for _ in range(3)]
+    other = desk.add(HILLS, caller="bob")
     desk.finish(first)
-    assert desk.running == {newest}
-    desk.finish(newest, generation=7)
+    desk.finish(*desk.running)
+    assert desk.running == {other}
+
+
+def test_another_callers_long_line_does_not_count_against_a_deadline(desk):
+    learn_one_second_each(desk)
+    for _ in range(1000):
+        desk.add("x" * 400, caller="ann")
+    assert desk.add("y" * 400, within=5, caller="ann").refusal.status == 429
+    assert desk.add("y" * 400, within=5, caller="bob").refusal is None
+
+
+@pytest.mark.parametrize(
+    ("quitters", "overloaded"),
+    [([""], False), (["ann"] * 5, False), ([""] * 3, True), (["ann", "bob", "eve"], True)],
+)
+def test_only_several_callers_who_hang_up_change_the_order(desk, quitters, overloaded):
+    desk.open(1)
+    first, patient = desk.add(), desk.add()
+    leaving = [desk.add(caller=caller) for caller in quitters]
+    desk.now += 6
+    for each in leaving:
+        desk.scheduler.release(each, Outcome.ABANDONED)
+    desk.now += 0.1
+    newest = desk.add()
+    desk.add()
+    desk.scheduler.release(first, Outcome.FAILED)
+    assert desk.running == {newest if overloaded else patient}
+    if overloaded:  # It goes first once it has waited twice as long as the others did.
+        desk.finish(newest, generation=7)
+        assert desk.running == {patient}
+
+
+def test_hang_ups_are_no_timeout_where_others_wait_longer(desk):
+    desk.open(1)
+    for _ in range(3):
+        desk.finish(desk.add(), generation=3)
+    first, patient, *leaving = [desk.add() for _ in range(5)]
+    desk.now += 1
+    for each in leaving:
+        desk.scheduler.release(each, Outcome.ABANDONED)
+    desk.add()
+    desk.finish(first)
     assert desk.running == {patient}
+
+
+def test_a_large_request_lets_small_ones_pass_but_not_for_ever(desk):
+    desk.open(4)
+    first, large = desk.add(), desk.add(demand=FOUR_CHOICES)
+    for _ in range(4):
+        desk.finish(desk.add())
+    held = desk.add()
+    assert desk.running == {first}
+    desk.finish(first)
+    assert (desk.running, list(desk.scheduler.waiting)) == ({large}, [held])
+
+
+def test_with_copies_a_shared_prefix_runs_side_by_side_and_is_paid_for_once(desk):
+    prefilled_at_100_tokens_a_second(desk)
+    desk.scheduler.adjust(Capacity(8, 4096, copies_prompts=True))
+    grants = [desk.add(f"{RIVERS}{n}?", within=20) for n in range(7)]
+    assert desk.running >= set(grants)
+
+
+def test_a_stored_prompt_costs_nothing_in_the_forecast(desk):
+    learn_one_second_each(desk)
+    desk.add()
+    assert desk.add(RIVERS, within=3).refusal.status == 429
+    assert desk.add(RIVERS, within=3, stored=1000).refusal is None
+
+
+def test_an_answer_that_cannot_be_watched_reserves_all_that_it_may_take(desk):
+    desk.open(4, shared=1000)
+    limited, _ = desk.add(max_tokens=480), desk.add(max_tokens=None, reports_progress=False)
+    assert desk.running == {limited}
+
+
+@pytest.mark.parametrize("tokens_a_second", [10, 100, 400])
+def test_unlimited_answers_are_stopped_before_they_overflow_a_limited_one(desk, tokens_a_second):
+    desk.open(4, shared=2048)
+    limited, *others = [desk.add(max_tokens=limit) for limit in (480, None, None)]
+    tokens = tokens_a_second // 5
+    while desk.running != {limited}:
+        desk.now += 0.2
+        assert 480 + sum(each.generated + tokens for each in others) <= 2048
+        assert desk.scheduler.progress(limited, min(tokens, 480 - limited.generated))
+        for each in list(others):
+            if not desk.scheduler.progress(each, tokens):
+                desk.scheduler.release(each, Outcome.CANCELLED)
+                others.remove(each)
+
+
+@pytest.mark.parametrize("slot_is_free", [False, True])
+def test_an_arrival_costs_the_same_with_3000_waiting_as_with_100(slot_is_free):
+    def calls_for_one_more(waiting):
+        desk = Desk(size=4000)
+        learn_one_second_each(desk)
+        desk.open(1 + slot_is_free, shared=1000)
+        for number in range(waiting):
+            desk.add(max_tokens=900, within=1e6, caller=str(number % 50))
+        calls = []
+        sys.setprofile(lambda *event: calls.append(None))
+        try:
+            grant = desk.add(max_tokens=900, within=1e6)
+            desk.scheduler.release(grant, Outcome.CANCELLED)
+        finally:
+            sys.setprofile(None)
+        assert len(desk.scheduler.waiting) == waiting - 1
+        return len(calls)
+
+    assert calls_for_one_more(3000) <= 1.1 * calls_for_one_more(100)
 
 
 def learn_one_second_each(desk):
@@ -191,29 +256,27 @@ def learn_one_second_each(desk):
 def test_what_cannot_finish_in_time_is_refused_on_arrival(desk):
     learn_one_second_each(desk)
     grants = [desk.add(f"{n}" * 400, within=5) for n in range(9)]
-    assert desk.scheduler.waiting == grants[1:4]  # the fifth would end with no margin
+    assert list(desk.scheduler.waiting) == grants[1:4]  # the fifth would end with no margin
     error = grants[4].refusal
     assert (error.status, error.code) == (429, "deadline_unreachable")
     assert desk.add("y" * 400) in desk.scheduler.waiting  # it has no deadline
 
 
-def test_an_idle_backend_refuses_only_the_certain_and_forgets_a_slow_spell(desk):
-    learn_one_second_each(desk)
-    certain = {"max_tokens": 900, "within": 5, "demand": {"exhaustive": True}}
-    assert desk.add(**certain).refusal.status == 429
-    for hopeful in ({"max_tokens": 900, "within": 5}, certain | {"streaming": True}):
-        grant = desk.add(**hopeful)
-        assert grant in desk.running
-        desk.scheduler.release(grant, Outcome.CANCELLED)
-    desk.now += 61
-    assert desk.add(**certain) in desk.running
+@pytest.mark.parametrize("busy", [0, 1])
+def test_nobody_is_refused_while_a_slot_is_free_and_nobody_waits(desk, busy):
+    desk.open(16)
+    for _ in range(3):
+        desk.finish(desk.add(max_tokens=None), prefill=10, generation=20, tokens=400)
+    for _ in range(busy):
+        desk.write(desk.add(max_tokens=None), 1)
+    assert desk.add(max_tokens=None, within=3) in desk.running
 
 
 def test_a_waiter_whose_time_has_gone_wastes_no_slot(desk):
     learn_one_second_each(desk)
-    slow, late = desk.add(), desk.add("y" * 400, within=5)
+    slow, late, patient = desk.add(), desk.add("y" * 400, within=5), desk.add()
     desk.finish(slow, generation=4.9)
-    assert late.refusal.status == 429
+    assert (late.refusal.status, desk.running) == (429, {patient})
 
 
 def test_replays_run_alone_until_they_have_shown_themselves_harmless(desk):
@@ -241,29 +304,6 @@ def test_many_replays_share_the_time_for_running_alone(desk):
     assert desk.running == {first, second}
 
 
-def test_requests_are_placed_in_adjacent_slots_unless_another_holds_their_prompt(desk):
-    desk.scheduler.open(Capacity(8, placing=True))
-    others = [desk.add(letter * 100) for letter in "xyz"]
-    assert [each.id_slot for each in others] == [0, 1, 2]
-    for each in reversed(others):
-        desk.finish(each)
-    assert (desk.add("z" * 100 + " And then?")).id_slot == 2
-    assert (desk.add("y" * 20)).id_slot == 0
-
-
-def test_nobody_is_placed_while_a_slot_may_be_busy_unseen(desk):
-    desk.scheduler.open(Capacity(4, placing=True))
-    own_choice = desk.add(demand={"placeable": False}, reports_progress=False)
-    beside = desk.add()
-    assert (own_choice.id_slot, beside.id_slot) == (None, None)
-    for each in (own_choice, beside):
-        desk.scheduler.release(each, Outcome.CANCELLED)
-    soon = desk.add()
-    desk.finish(soon)
-    desk.now += 3
-    assert (soon.placed, (desk.add()).placed) == (False, True)
-
-
 def prefilled_at_100_tokens_a_second(desk, **fields):
     """A running request with 50 tokens still to write."""
     desk.open(8)
@@ -273,35 +313,40 @@ def prefilled_at_100_tokens_a_second(desk, **fields):
     return grant
 
 
-def test_a_long_prompt_waits_for_the_answer_that_it_would_make_late(desk):
+def test_a_long_prompt_waits_for_the_answer_that_it_would_make_late_and_holds_up_nobody():
+    desk = Desk(deadline=5)
     urgent = prefilled_at_100_tokens_a_second(desk, within=5)
-    short, long = desk.add("y" * 200), desk.add("z" * 4000)
+    long = [desk.add(f"{n:4}" * 1000, within=600) for n in range(200)]
+    short = desk.add("y" * 20, 2, within=5)
     assert desk.running == {urgent, short}
+    desk.finish(short)
     desk.scheduler.release(urgent, Outcome.FINISHED)
-    assert desk.running == {short, long}
+    assert long[0] in desk.running
 
 
-@pytest.mark.parametrize("fields", [{}, {"within": 5, "streaming": True}, {"within": 1.1}])
-def test_no_prompt_waits_for_an_answer_that_cannot_gain_by_it(desk, fields):
-    prefilled_at_100_tokens_a_second(desk, **fields)
-    assert desk.add("z" * 4000) in desk.running
+@pytest.mark.parametrize("within", [None, 60])
+def test_one_callers_timeout_holds_up_nobody(desk, within):
+    prefilled_at_100_tokens_a_second(desk, within=5)
+    assert desk.add("z" * 4000, within=within) in desk.running
+
+
+@pytest.mark.parametrize(("deadline", "streaming"), [(5, True), (1.1, False)])
+def test_no_prompt_waits_for_an_answer_that_cannot_gain_by_it(deadline, streaming):
+    desk = Desk(deadline)
+    prefilled_at_100_tokens_a_second(desk, within=deadline, streaming=streaming)
+    assert desk.add("z" * 4000, within=60) in desk.running
 
 
 def test_prompts_ahead_count_against_a_deadline_before_anything_has_finished(desk):
     prefilled_at_100_tokens_a_second(desk)
     desk.add("z" * 4000)
+    held = desk.add(within=5)
+    assert list(desk.scheduler.waiting) == [held]
     assert desk.add(within=5).refusal.code == "deadline_unreachable"
+    desk.wake()
     desk.now += 8
     assert desk.add(within=5) in desk.running
-
-
-def test_a_held_prompt_is_refused_as_soon_as_it_is_too_late(desk):
-    prefilled_at_100_tokens_a_second(desk, within=11.6)
-    held = desk.add("z" * 4000, within=13)
-    assert desk.scheduler.waiting == [held]
-    desk.now += 4
-    desk.wake()
-    assert held.refusal.code == "deadline_unreachable"
+    assert held not in desk.running
 
 
 def test_a_slow_image_is_no_reason_to_refuse_text(desk):
@@ -309,14 +354,8 @@ def test_a_slow_image_is_no_reason_to_refuse_text(desk):
     image = desk.add("Read this.", demand={"prompt": MEDIA_TOKENS + 2, "media": 1})
     desk.now += 50
     desk.write(image, 1)
+    desk.add()
     assert desk.add("z" * 4000, within=5) in desk.running
-
-
-def test_a_long_answer_is_protected_behind_a_more_urgent_short_one(desk):
-    prefilled_at_100_tokens_a_second(desk, within=5)
-    long = desk.add(max_tokens=250, within=6)
-    desk.write(long, 1)
-    assert desk.add("z" * 400) in desk.scheduler.waiting
 
 
 def test_a_crash_does_not_change_the_throughput_estimate(desk):
@@ -326,7 +365,8 @@ def test_a_crash_does_not_change_the_throughput_estimate(desk):
     desk.scheduler.pause()
     desk.scheduler.release(lost, Outcome.FAILED)
     desk.open(1)
-    assert desk.add("x" * 400, within=5) in desk.running
+    desk.add()
+    assert desk.add("x" * 400, within=5) in desk.scheduler.waiting
 
 
 def test_only_the_shared_part_of_a_prompt_is_spared_in_the_forecast(desk):
@@ -342,5 +382,5 @@ def test_several_choices_wait_for_as_many_slots_in_the_forecast(desk):
     learn_one_second_each(desk)
     desk.open(4)
     first, second, third = [desk.add(demand=FOUR_CHOICES, within=2.2) for _ in range(3)]
-    assert (desk.running, desk.scheduler.waiting) == ({first}, [second])
+    assert (desk.running, list(desk.scheduler.waiting)) == ({first}, [second])
     assert third.refusal.status == 429

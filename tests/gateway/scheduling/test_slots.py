@@ -1,0 +1,99 @@
+"""A request is never told to use a slot that another may have taken."""
+
+import pytest
+
+from llama_gateway.scheduling.types import Outcome
+from tests.gateway.scheduling.desk import RIVERS
+
+TWO_CHOICES = {"slots": 2, "choices": 2, "placeable": False}
+
+
+@pytest.fixture
+def desk(desk):
+    desk.open(4, placing=True)
+    return desk
+
+
+def see(desk, busy):
+    slots = desk.scheduler.slots
+    slots.saw(busy, slots.version)
+    desk.scheduler.tick()
+
+
+def test_requests_are_placed_in_adjacent_slots_unless_another_holds_their_prompt(desk):
+    others = [desk.add(letter * 100) for letter in "xyz"]
+    assert [each.id_slot for each in others] == [0, 1, 2]
+    for each in reversed(others):
+        desk.finish(each)
+    again = desk.add("z" * 100 + " And then?")
+    assert (again.id_slot, again.slot_text) == (2, "z" * 100)
+    adapted = desk.add("y" * 100, demand={"adapter": "[{'id': 0}]"})
+    assert (adapted.id_slot, adapted.slot_text) == (0, "")
+
+
+def test_only_the_unplaceable_request_is_unplaced(desk):
+    two, beside = desk.add(demand=TWO_CHOICES), desk.add()
+    see(desk, {0})  # Its second choice has not taken a slot yet.
+    assert desk.running == {two}
+    see(desk, {0, 2})
+    assert (two.id_slot, beside.id_slot, desk.add().id_slot) == (None, 1, 3)
+    assert not desk.scheduler.slots.needs_check
+    desk.finish(two)
+    assert [desk.add().id_slot for _ in range(2)] == [0, 2]
+
+
+def test_a_slot_that_falls_free_meanwhile_may_be_the_one_that_it_takes(desk):
+    first = desk.add()
+    desk.now += 1
+    desk.add(demand={"placeable": False})
+    desk.finish(first)
+    beside = desk.add()
+    assert beside.started is None
+    see(desk, {0})
+    assert beside.id_slot == 1
+
+
+def test_a_list_that_is_older_than_the_last_start_is_ignored(desk):
+    desk.add(demand={"placeable": False})
+    version = desk.scheduler.slots.version
+    desk.add(demand={"placeable": False})
+    desk.scheduler.slots.saw({0, 1}, version)
+    assert desk.scheduler.slots.needs_check
+
+
+def test_without_a_list_the_engine_chooses_until_the_unplaced_have_ended(desk):
+    two, beside = desk.add(demand=TWO_CHOICES), desk.add()
+    see(desk, None)
+    assert (desk.running, beside.id_slot) == ({two, beside}, None)
+    desk.finish(two)
+    desk.finish(beside)
+    assert desk.add().id_slot == 0
+
+
+def test_an_unplaced_request_waits_until_a_named_slot_is_in_use(desk):
+    desk.open(4, placing=True, copies_prompts=True)
+    held, two = desk.add(RIVERS), desk.add(demand=TWO_CHOICES)
+    desk.now += 5
+    desk.wake()
+    assert desk.running == {held}
+    desk.scheduler.restored(held, 1000)
+    desk.now += 0.1
+    desk.wake()
+    assert desk.running == {held, two}
+
+
+def test_a_callers_own_slot_is_kept_for_it_and_holds_up_nobody(desk):
+    first, second = [desk.add(demand={"own_slot": number}) for number in (0, 4)]
+    beside = desk.add()
+    assert (desk.running, first.id_slot, beside.id_slot) == ({first, beside}, 0, 1)
+    desk.finish(first)
+    assert second.id_slot == 0  # The engine wraps the number around.
+
+
+def test_a_slot_is_avoided_while_an_abandoned_request_may_run_on_in_it(desk):
+    desk.scheduler.release(desk.add(reports_progress=False), Outcome.ABANDONED)
+    assert desk.add().id_slot == 1
+    see(desk, {0, 1})
+    assert desk.add().id_slot == 2
+    see(desk, {1, 2})
+    assert (desk.add().id_slot, desk.scheduler.slots.needs_check) == (0, False)
