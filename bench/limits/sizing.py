@@ -20,7 +20,7 @@ from bench.servers import MB, Command, Server
 from llama_gateway.limits import MIB
 from llama_gateway.tools.load.output import positive, table
 from llama_supervisor.binary.find import find_engine
-from tests.support.random_models import hybrid_model, sliding_window_model
+from tests.support.random_models import PLAIN_ANSWER, hybrid_model, sliding_window_model
 
 _MODELS = {"sliding-window": sliding_window_model, "hybrid": hybrid_model}
 _WORDS = ("cat", "dog", "sun", "run", "red", "big", "old", "sea")  # Each is one token.
@@ -35,7 +35,7 @@ def _chat(server: Server, seed: int, words: int) -> None:
     for turn in range(_TURNS):
         text = " ".join(random.choices(_WORDS, k=words if turn == 0 else words // 20))
         messages.append({"role": "user", "content": text})
-        body = orjson.dumps({"messages": messages, "max_tokens": 4})
+        body = orjson.dumps({"messages": messages, "max_tokens": 4} | PLAIN_ANSWER)
         request = urllib.request.Request(
             server.url + "/v1/chat/completions", body, {"Content-Type": "application/json"}
         )

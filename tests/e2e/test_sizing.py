@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.gateway import running_gateway
-from tests.support.random_models import hybrid_model, sliding_window_model
+from tests.support.random_models import PLAIN_ANSWER, hybrid_model, sliding_window_model
 
 
 def mib(pattern, text):
@@ -19,7 +19,8 @@ def test_a_model_that_wants_gigabytes_serves_within_what_was_planned(model):
     with running_gateway(model(), "--threads", 1, env=env) as gateway:
         messages = [{"role": "user", "content": "cat dog " * 20}]
         for _ in range(2):
-            answer = gateway.post("/v1/chat/completions", {"messages": messages, "max_tokens": 1})
+            body = {"messages": messages, "max_tokens": 1} | PLAIN_ANSWER
+            answer = gateway.post("/v1/chat/completions", body)
             messages += [
                 {"role": "assistant", "content": "Hm."},
                 {"role": "user", "content": "So?"},

@@ -9,6 +9,8 @@ import numpy as np
 from llama_supervisor.cache import cache_dir, ensure
 from tests.support.real_models import CHAT, checkpoint
 
+# Random tokens may not be valid UTF-8, which older engines answer with a 500. Add this to a body.
+PLAIN_ANSWER = {"grammar": 'root ::= "Go on."'}
 WINDOW = 512  # The sliding window's length in tokens.
 
 _WIDTH = 128
