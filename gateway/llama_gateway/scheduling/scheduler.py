@@ -103,9 +103,11 @@ class Scheduler:
 
     def prefilled(self, grant: Grant, cached: float, done: float) -> None:
         """The engine's progress, as shares of the prompt. `done` includes what it found cached."""
-        if grant.first_token is None:
+        grant.sent = grant.sent or grant.started
+        # The words before an image are done in no time, which says nothing about the image.
+        if grant.first_token is None and not grant.demand.media:
             prompt, before = grant.demand.prompt, grant.prefilled
-            grant.sent, grant.cached = grant.sent or grant.started, int(prompt * cached)
+            grant.cached = int(prompt * cached)
             grant.prefilled = max(before, int(prompt * (done - cached)))
             self._meter.prefilled(grant, grant.prefilled - before, self._clock())
 

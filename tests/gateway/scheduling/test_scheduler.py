@@ -349,6 +349,25 @@ def test_prompts_ahead_count_against_a_deadline_before_anything_has_finished(des
     assert held not in desk.running
 
 
+def test_the_words_before_an_image_do_not_make_images_look_quick(desk):
+    desk.open(8)
+    image = {"prompt": MEDIA_TOKENS + 2, "media": 1}
+    first, *_ = [desk.add(demand=image, within=25, bulk=True) for _ in range(8)]
+    desk.now += 0.05
+    desk.scheduler.prefilled(first, 0, 0.1)
+    desk.wake()
+    assert desk.running == {first}
+
+
+def test_a_prompts_progress_measures_prefill_before_its_first_token(desk):
+    desk.open(1)
+    long = desk.add("z" * 8000)
+    desk.now += 2
+    desk.scheduler.prefilled(long, 0.5, 0.6)  # Half was cached, so 8 s are left.
+    assert desk.add(within=8).refusal.status == 429
+    assert desk.add(within=12).refusal is None
+
+
 def test_a_slow_image_is_no_reason_to_refuse_text(desk):
     desk.open(8)
     image = desk.add("Read this.", demand={"prompt": MEDIA_TOKENS + 2, "media": 1})
