@@ -21,6 +21,7 @@ class Transcript(ABC):
         self._first: Document | None = None
         self._timings: Document = {}  # Those of the last output.
         self._earlier: Document | None = None  # The timings from before the seam.
+        self._prefill: Document = {}
         self._spent = False  # The limit was reached before the seam, so only the ending is missing.
 
     @abstractmethod
@@ -43,9 +44,15 @@ class Transcript(ABC):
             for choice in event["choices"]:
                 choice["finish_reason"] = "length"
 
+    def prefilled(self, timings: Document) -> None:
+        """An earlier attempt did the prefill, so the next one would report it all as cached."""
+        self._prefill = {name: timings[name] for name in timings if "predicted" not in name}
+
     def follow(self, event: Document, *, keep_timings: bool) -> Document | None:
         """Note an event, and return it as the caller should see it."""
         closing = self.is_closing(event)
+        if self._prefill and not self._earlier and (timings := event.get("timings")):
+            _report(event, timings | self._prefill)
         if self._first is None:
             self._first = event
         elif self._earlier is not None:
@@ -81,15 +88,22 @@ class Transcript(ABC):
             added = 0 if self._spent else timings["predicted_n"]
             tokens = earlier["predicted_n"] + added
             duration = earlier.get("predicted_ms", 0) + timings["predicted_ms"]
-            timings.update(earlier, predicted_n=tokens, predicted_ms=duration)
-            timings["predicted_per_token_ms"] = duration / tokens
-            timings["predicted_per_second"] = 1000 * tokens / (duration or 1)
-            if usage := event.get("usage"):
-                prompt = prompt_tokens(timings)
-                usage.update(prompt_tokens=prompt, completion_tokens=tokens)
-                usage["total_tokens"] = prompt + tokens
-                usage["prompt_tokens_details"] = {"cached_tokens": timings["cache_n"]}
+            rates = {
+                "predicted_per_token_ms": duration / tokens,
+                "predicted_per_second": 1000 * tokens / (duration or 1),
+            }
+            totals = {"predicted_n": tokens, "predicted_ms": duration}
+            _report(event, timings | earlier | totals | rates)
         self.mend(event, at_limit=self._spent)
+
+
+def _report(event: Document, timings: Document) -> None:
+    event["timings"] = timings
+    if usage := event.get("usage"):
+        prompt, generated = prompt_tokens(timings), timings["predicted_n"]
+        usage.update(prompt_tokens=prompt, completion_tokens=generated)
+        usage["total_tokens"] = prompt + generated
+        usage["prompt_tokens_details"] = {"cached_tokens": timings["cache_n"]}
 
 
 def prompt_tokens(timings: Document) -> int:

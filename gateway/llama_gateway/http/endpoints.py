@@ -13,7 +13,7 @@ from llama_gateway.api.dispatch import dispatch
 from llama_gateway.api.invocations import for_sagemaker
 from llama_gateway.api.job import Job
 from llama_gateway.api.spec import PLAIN
-from llama_gateway.errors import GatewayError, unavailable
+from llama_gateway.errors import BackendError, GatewayError, unavailable
 from llama_gateway.headers import end_to_end
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, Attributes, custom_attributes
 from llama_gateway.http.read_body import read_body
@@ -118,6 +118,15 @@ async def _pass_through(context: Context) -> Answer:
     )
 
 
+async def _slot_action(context: Context) -> Answer:
+    """Where the engine's folder holds our saved prompts, answer as an engine without one does."""
+    model = context.registry.owner(context.path)
+    if model and model.plan.engine and model.plan.engine.saves_prompts:
+        message = "This server does not support slots action. Set SM_LLAMA_CPP_SLOT_SAVE_PATH."
+        raise BackendError({"code": 501, "message": message, "type": "not_supported_error"})
+    return await _pass_through(context)
+
+
 class Key(Enum):
     """Whether a caller needs the API key, where one is set."""
 
@@ -151,6 +160,7 @@ ENDPOINTS = (
     Endpoint(ANY, ("/invocations",), _post_only, Key.ENGINE),
     Endpoint("GET", ("/v1/models", "/models"), _list_models, Key.ENGINE),
     Endpoint("GET", (), _retrieve_model, Key.ENGINE, below="/v1/models/"),
+    Endpoint("POST", (), _slot_action, Key.REQUIRED, below="/slots/"),
     Endpoint(ALL, ("/", "/slots"), _pass_through, Key.ENGINE, below="/"),
 )
 _NAMED = {path for each in ENDPOINTS for path in each.paths}

@@ -15,23 +15,23 @@ def sets_scales(call: Call) -> bool:
 class AdapterScales:
     def __init__(self) -> None:
         # The key is the adapter's file, since another engine may number its adapters differently.
-        self._scales: dict[str, float] = {}
+        self.by_file: dict[str, float] = {}
 
     async def learn(self, upstream: Upstream) -> None:
         adapters = await upstream.ask_json(_PATH, seconds=_SECONDS)
         if not isinstance(adapters, list):
             message = "The engine was lost as it set the scales. Send the request again."
             raise GatewayError(502, "connection_lost", message)
-        self._scales = {each["path"]: each["scale"] for each in adapters}
+        self.by_file = {each["path"]: each["scale"] for each in adapters}
 
     async def apply(self, upstream: Upstream) -> bool:
         """Set them in an engine that has just started. False means try again."""
-        if not self._scales:
+        if not self.by_file:
             return True
         if not isinstance(adapters := await upstream.ask_json(_PATH), list):
             return False
         scales = [
-            {"id": each["id"], "scale": self._scales.get(each["path"], each["scale"])}
+            {"id": each["id"], "scale": self.by_file.get(each["path"], each["scale"])}
             for each in adapters
         ]
         return await upstream.ask(_PATH, scales) is not None

@@ -48,7 +48,7 @@ class Attempt:
         self.complete = False
         self.first_token: float | None = None
         self.earlier_tokens = draft.earlier_tokens
-        self._replica = replica
+        self.replica = replica
         self._call = call = draft.call
         self._assembly = draft.assembly
         self._transcript = draft.transcript
@@ -75,6 +75,10 @@ class Attempt:
         if self.complete:
             return Outcome.FINISHED
         return Outcome.FAILED if self._transfer.ended else Outcome.CANCELLED
+
+    @property
+    def first_timings(self) -> Document:
+        return self._reader.first_timings if self._reader else {}
 
     @property
     def is_event_stream(self) -> bool:
@@ -105,7 +109,7 @@ class Attempt:
         if self._reader is None:
             part, self._first_part = self._first_part or await self._transfer.read(), b""
             if self._call.route.queued:
-                self._replica.watchdog.progressed()
+                self.replica.watchdog.progressed()
         else:
             part = await self._next_events(self._reader)
             # Parsing every event would double its cost, and few of them hold counts.
@@ -115,7 +119,7 @@ class Attempt:
         return part
 
     def close(self) -> None:
-        self._replica.end(self._transfer)
+        self.replica.end(self._transfer)
 
     async def _next_events(self, reader: EventReader) -> bytes:
         transcript = self._transcript
@@ -149,7 +153,7 @@ class Attempt:
         self, status: int, headers: CIMultiDict[str], received: CIMultiDict[str]
     ) -> Reply | Head:
         """Hold text until it is whole, so that a crash can be hidden. Let media stream through."""
-        call, replica = self._call, self._replica
+        call, replica = self._call, self.replica
         hold = replica.engine is not None or media_type_of(headers) == "application/json"
         parts, size, whole = [], 0, True
         while whole and (part := await self._transfer.read()):
@@ -202,14 +206,14 @@ class Attempt:
         return self._deadline is None or self._deadline - now > now - self._began
 
     def _retryable(self, error: BackendError) -> AttemptError | None:
-        if self._replica.engine and error.message.startswith(_OVERFLOW):
+        if self.replica.engine and error.message.startswith(_OVERFLOW):
             return AttemptError(Failure.OVERFLOW, error)
         if self._assembly and error.message.startswith(_UNSTREAMABLE):
             return AttemptError(Failure.INEXACT, error)
         return None
 
     def _progressed(self, tokens: int) -> None:
-        self._replica.watchdog.progressed()
+        self.replica.watchdog.progressed()
         if tokens:
             now = time.monotonic()
             self._on_tokens(tokens, now - self._last_token if self.first_token else None)

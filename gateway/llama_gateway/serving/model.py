@@ -12,6 +12,8 @@ from llama_gateway.serving.adapter_scales import AdapterScales, sets_scales
 from llama_gateway.serving.budget import Budget
 from llama_gateway.serving.crashes import CrashHistory
 from llama_gateway.serving.in_flight import InFlight
+from llama_gateway.serving.prompts.sharing import SharedPrompts
+from llama_gateway.serving.prompts.store import PromptStore
 from llama_gateway.serving.queue import Queue
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
@@ -37,6 +39,7 @@ class Model:
         plan: ModelPlan,
         settings: Settings,
         budget: Budget,
+        store: PromptStore,
         metrics: Metrics,
         on_trouble: Callable[["Model", Exception], None],
     ) -> None:
@@ -48,6 +51,7 @@ class Model:
             settings.queue_size, settings.deadline, lambda: self.replica.upstream.ask_json("/slots")
         )
         self.crashes = CrashHistory(settings.max_restarts)
+        self.prompts = SharedPrompts(plan.name, store, metrics)
         self._settings = settings
         self._budget = budget
         self._metrics = metrics
@@ -173,6 +177,7 @@ class Model:
             self.queue.pause()
         elif replica is not self._opened_for:
             self._opened_for, self._is_refusing = replica, False
-            self.queue.open(replica.capacity)
+            self.prompts.engine_started()
+            self.queue.open(self.prompts.capacity(replica))
         if replica.trouble:
             self._on_trouble(self, replica.trouble)

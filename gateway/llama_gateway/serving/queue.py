@@ -34,8 +34,9 @@ class Queue:
         self._set_timer()
 
     def adjust(self, capacity: Capacity) -> None:
-        self.scheduler.adjust(capacity)
-        self._set_timer()
+        if self._unpaused.is_set() and capacity != self.scheduler.capacity:
+            self.scheduler.adjust(capacity)
+            self._set_timer()
 
     def pause(self) -> None:
         if not self._closed:

@@ -19,6 +19,7 @@ from llama_gateway.loading.report import memory_report
 from llama_gateway.routes import ROUTES, Route
 from llama_gateway.serving.budget import Budget
 from llama_gateway.serving.model import Model, ModelState
+from llama_gateway.serving.prompts.store import PromptStore
 from llama_gateway.serving.recovery import Recovery
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.surroundings import PROMPT_FOLDER
@@ -42,6 +43,8 @@ class Registry:
         self.prompt_folder.mkdir(mode=0o700, exist_ok=True)
         in_memory = is_in_memory(self.prompt_folder.resolve())
         self.budget = Budget(machine.memory, prompts_in_memory=in_memory)
+        self.store = PromptStore(self.prompt_folder, self.budget)
+        metrics.prompt_bytes.set_function(lambda: self.store.size)
         self.models: dict[str, Model] = {}  # These are loading or ready.
         self.serving: list[Model] = []  # These are ready.
         self.default: Model | None = None  # It serves the routes that no other model declares.
@@ -159,7 +162,9 @@ class Registry:
     def _add_replica(self, spec: ModelSpec, plan: ModelPlan) -> tuple[Model, Replica]:
         if model := self.models.get(plan.name):
             return model, model.add_replica(plan)
-        new = Model(spec, plan, self._settings, self.budget, self.metrics, self._on_trouble)
+        new = Model(
+            spec, plan, self._settings, self.budget, self.store, self.metrics, self._on_trouble
+        )
         self.models[plan.name] = new
         self._recoveries[new] = Recovery(new, lambda: self.load([new.spec], may_pause=True))
         self.metrics.declare(plan.name)

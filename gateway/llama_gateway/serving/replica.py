@@ -54,7 +54,7 @@ class Replica:
         self._oom_kills = oom_kills()
         self._stalled = False
         self._transfers: InFlight[Transfer] = InFlight()
-        self._scales = scales
+        self.scales = scales
         self._surroundings = Surroundings(plan)
         self._trouble: Exception | None = None
         self._watching: list[asyncio.Task[None]] = []
@@ -144,7 +144,7 @@ class Replica:
         assert self.plan.launch is not None
         if await self.upstream.ask(self.plan.launch.health_path) is None:
             return False
-        if self.engine and not await self._scales.apply(self.upstream):
+        if self.engine and not await self.scales.apply(self.upstream):
             return False
         if self.engine and self._crashes.needs_self_test:
             await self.engine.self_test()

@@ -9,13 +9,15 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from llama_gateway import sse
-from llama_gateway.errors import deadline_exceeded
+from llama_gateway.errors import deadline_exceeded, unavailable
 from llama_gateway.scheduling.grant import Grant
 from llama_gateway.scheduling.reservations import fit
 from llama_gateway.scheduling.types import Demand, Outcome, Ticket
 from llama_gateway.serving.attempt import Attempt
 from llama_gateway.serving.crashes import CrashHistory, Failure, retry_pause
 from llama_gateway.serving.draft import Draft
+from llama_gateway.serving.prompts.recent import Prompt
+from llama_gateway.serving.prompts.sharing import SharedPrompts
 from llama_gateway.serving.queue import Queue
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
@@ -36,7 +38,12 @@ class Source(Protocol):
     name: str
     queue: Queue
     crashes: CrashHistory
+    prompts: SharedPrompts
     replica: Replica
+
+
+class _SaveFirstError(Exception):
+    """Stops an attempt at its first token, because the engine can save only an idle slot."""
 
 
 class RetryLoop:
@@ -51,6 +58,8 @@ class RetryLoop:
         self._draft = Draft(call, on_engine=model.replica.engine is not None)
         self._failures: Counter[Failure] = Counter()  # Since the answer last grew.
         self._last_error: AttemptError | None = None
+        self._prompt: Prompt | None = None
+        self._restarts = model.crashes.restarts
         self._may_assemble = True
         self._least_answer = 0
         self._pause = 0.0
@@ -87,6 +96,8 @@ class RetryLoop:
                         yield part
                         part = await attempt.read()
                     return
+                except _SaveFirstError:
+                    await self._before_deadline(self._save_slot())
                 except AttemptError as error:
                     self._prepare_retry(error)
         except asyncio.CancelledError:
@@ -98,15 +109,32 @@ class RetryLoop:
             self._request.memory.count(-held)
 
     async def _start(self) -> tuple[Attempt, Reply | Head]:
-        if self._pause:
-            await asyncio.sleep(self._pause)
-        draft = self._draft
-        await self._admit(await self._measure(draft.call))
+        model, draft = self._model, self._draft
+        if self._grant is None:
+            if self._pause:
+                await asyncio.sleep(self._pause)
+            await self._admit(await self._measure(draft.call))
+            await self._fill_slot()
         self._attempt = Attempt(
-            self._model.replica, draft, self._deadline, self._on_tokens, self._on_prefill
+            model.replica, draft, self._deadline, self._on_tokens, self._on_prefill
         )
         id_slot = self._grant.id_slot if self._grant else None
         return self._attempt, await self._attempt.start(id_slot)
+
+    async def _fill_slot(self) -> None:
+        model, grant, tokens = self._model, self._grant, 0
+        if grant and self._prompt:
+            tokens = await model.prompts.prepare(self._prompt, self._call, grant, model.replica)
+        if grant:
+            model.queue.scheduler.restored(grant, tokens)
+
+    async def _save_slot(self) -> None:
+        attempt, grant, prompt, model = self._attempt, self._grant, self._prompt, self._model
+        assert attempt and grant and prompt
+        attempt.close()
+        if self._draft.transcript:
+            self._draft.transcript.prefilled(attempt.first_timings)
+        await model.prompts.save(prompt, self._call, grant, attempt.replica)
 
     async def _measure(self, call: Call) -> Demand:
         """Fit the demand to the engine. In a shared cache, an estimated prompt could overflow."""
@@ -133,6 +161,9 @@ class RetryLoop:
             await spare_connections.acquire()
             self._spare_connections = spare_connections
             return
+        if call.dialect.generates and model.replica.engine:
+            self._prompt = self._prompt or model.prompts.notice(call)
+            model.queue.adjust(model.prompts.capacity(model.replica))
         ticket = Ticket(
             demand,
             self._arrived,
@@ -144,6 +175,7 @@ class RetryLoop:
             isolation=isolation,
             least_answer=self._least_answer,
             caller=self._request.key or call.user,
+            stored=model.prompts.stored(self._prompt, model.replica) if self._prompt else 0,
         )
         self._request.waited(0)  # A request that is refused at once still went to the queue.
         self._submitted, self._grant = now, model.queue.submit(ticket)
@@ -158,6 +190,8 @@ class RetryLoop:
         usage = attempt.usage if attempt else Usage()
         if attempt:
             attempt.close()
+        if self._prompt:
+            self._model.prompts.finish(self._prompt)
         if spare_connections:
             spare_connections.release()
         if grant:
@@ -179,6 +213,8 @@ class RetryLoop:
         if self._draft.has_grown:
             self._failures.clear()
             crashes.progressed(call.body)
+        if self._restarts != crashes.restarts:  # A process that has died refuses connections.
+            self._restarts, self._failures[Failure.UNSENT] = crashes.restarts, 0
         self._failures[failure] += 1
         self._last_error = error
         if failure is Failure.CRASH:
@@ -217,8 +253,17 @@ class RetryLoop:
             self._model.queue.scheduler.prefilled(self._grant, cached, done)
 
     def _on_tokens(self, tokens: int, seconds: float | None) -> None:
-        if self._grant:
-            self._model.queue.scheduler.progress(self._grant, tokens)
+        model, attempt, grant = self._model, self._attempt, self._grant
         if seconds is not None:
             for _ in range(tokens):  # Tokens that arrive together share the gap equally.
                 self._observe_gap(seconds / tokens)
+        elif attempt and (prompt := self._prompt):
+            save_first = model.prompts.prefilled(prompt, attempt.first_timings, attempt.replica)
+            if save_first:
+                raise _SaveFirstError
+        if grant and not model.queue.scheduler.progress(grant, tokens):
+            message = (
+                "This answer has outgrown its part of the shared context, and cannot be paused. "
+                "Set max_tokens, which reserves room for it, and send the request again."
+            )
+            raise AttemptError(Failure.PAUSED, unavailable("context_full", message))

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 
 from llama_gateway import sse
 from llama_gateway.errors import BackendError
-from llama_gateway.serving.dialect import Dialect, Transcript
+from llama_gateway.serving.dialect import Dialect, Document, Transcript
 from llama_gateway.serving.usage import Usage, count
 
 _PROGRESS = b'"prompt_progress":'
@@ -24,6 +24,7 @@ class EventReader:
 
         `on_prefill` is given the shares of the prompt that were cached, and that are done.
         """
+        self.first_timings: Document = {}  # They say how the prefill went.
         self._read = read
         self._dialect = dialect
         self._on_progress = on_progress
@@ -54,9 +55,13 @@ class EventReader:
                 output = b"".join(each for each in sse.split(events) if _PROGRESS not in each)
                 self._on_progress(0)
                 self._report_prefill(events)
-            if sse.has_data(output):
-                self._on_progress(self._dialect.count_tokens(output) if self._began else 1)
-                self._began = True
+            if self._began:
+                if sse.has_data(output):
+                    self._on_progress(self._dialect.count_tokens(output))
+            elif sse.has_data(output):
+                timings = (record.get("timings") for record in sse.records(output))
+                self._began, self.first_timings = True, next(filter(None, timings), {})
+                self._on_progress(1)
             if self._hides_progress:
                 events = output
         return events

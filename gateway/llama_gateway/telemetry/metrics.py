@@ -51,6 +51,14 @@ class Metrics:
         self.refusals = counter("refusals", "Requests turned away for load.", "backend", "reason")
         self.cancellations = counter("cancellations", "Callers who left early.", "backend")
         self.replays = counter("replays", "Requests sent again.", "backend", "reason")
+        self.prompt_saves = counter("prompt_store_saves", "Prefilled prompts saved.", "backend")
+        self.prompt_hits = counter("prompt_store_hits", "Restores that were reused.", "backend")
+        self.prompt_tokens_saved = counter(
+            "prompt_store_saved_tokens", "Prompt tokens restored instead of prefilled.", "backend"
+        )
+        self.prompt_bytes = Gauge(
+            "llama_gateway_prompt_store_bytes", "The size of saved prompts.", registry=registry
+        )
         self.startup = Gauge(
             "llama_gateway_startup_seconds",
             "The length of each phase of the start.",
@@ -64,9 +72,11 @@ class Metrics:
             series.labels(backend)
         for count in (self.prompt, self.cached, self.generated, self.cancellations):
             count.labels(backend)
+        for count in (self.prompt_saves, self.prompt_hits, self.prompt_tokens_saved):
+            count.labels(backend)
         for reason in ("queue_full", "deadline_unreachable"):
             self.refusals.labels(backend, reason)
-        for reason in ("crash", "overflow", "inexact"):
+        for reason in ("crash", "overflow", "paused", "inexact"):
             self.replays.labels(backend, reason)
 
     def forget(self, backend: str) -> None:

@@ -88,6 +88,7 @@ def build_plan(
         context=context,
         places_requests=slots > 1 and not shared and _can_choose_slot(flags, planned),
         saves_prompts=saves_prompts,
+        caches_named_slots=_can_choose_slot(flags, planned),
         memory_parts=memory_parts,
     )
 

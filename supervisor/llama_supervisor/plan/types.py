@@ -76,6 +76,7 @@ class EnginePlan:
     places_requests: bool = False  # whether the gateway should choose each request's slot
     other_files: tuple[Path, ...] = ()  # adapters, templates and grammars that it reads
     saves_prompts: bool = False  # whether the gateway gave it a folder to save slots in
+    caches_named_slots: bool = False  # whether its own prompt cache works where we name a slot
     # The bytes promised to this engine, by device and then by what they are for.
     memory_parts: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
@@ -83,6 +84,13 @@ class EnginePlan:
     def memory(self) -> int:
         """The bytes of the host that are promised to this engine."""
         return sum(self.memory_parts.get(HOST, {}).values())
+
+    @property
+    def token_bytes(self) -> int:
+        """Roughly what one token takes of the KV cache, or 0 if that is unknown."""
+        cache = sum(parts.get("KV cache", 0) for parts in self.memory_parts.values())
+        tokens = self.cache_tokens or (self.context or 0) * (1 if self.shared_cache else self.slots)
+        return cache // tokens if tokens else 0
 
     @property
     def gpu_memory(self) -> dict[str, int]:

@@ -1,0 +1,1 @@
+"""Compute a prompt that requests share once, and copy it to the slots that need it."""

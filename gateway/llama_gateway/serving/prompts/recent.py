@@ -1,0 +1,51 @@
+"""Notice which prompts begin like other recent ones."""
+
+from collections import deque
+from dataclasses import dataclass
+
+from llama_gateway.scheduling.prefix import Prefix, shared_tokens
+from llama_gateway.scheduling.types import Demand
+
+_BEGINNINGS = 256  # This many distinct beginnings are remembered,
+_PROMPTS_EACH = 32  # and this many prompts for each of them.
+_TAIL = 64  # A prompt is recognised inside a longer one by its length and last characters.
+
+
+@dataclass(eq=False, slots=True)
+class Prompt:
+    prefix: Prefix
+    tokens: int
+    length: int
+    tail: str
+    shared: int = 0  # The most tokens that it has in common with another caller's prompt.
+    previous_turn: int = 0  # The tokens that it has in common with its own conversation.
+
+
+class RecentPrompts:
+    def __init__(self) -> None:
+        self._by_beginning: dict[int, deque[Prompt]] = {}
+
+    def add(self, demand: Demand) -> Prompt:
+        """A chat's next turn contains the whole of its last one, which is not sharing."""
+        text, prefix = demand.text, demand.prefix
+        prompt = Prompt(prefix, demand.prompt, len(text), text[-_TAIL:])
+        if not prefix:
+            return prompt
+        alike = self._by_beginning.pop(prefix[0], None) or deque(maxlen=_PROMPTS_EACH)
+        for earlier in alike:
+            common = shared_tokens(earlier.prefix, prefix)
+            contains = prefix[: len(earlier.prefix)] == earlier.prefix
+            if (
+                contains
+                and earlier.length < len(text)
+                and text.endswith(earlier.tail, 0, earlier.length)
+            ):
+                prompt.previous_turn = max(prompt.previous_turn, common)
+            else:
+                earlier.shared = max(earlier.shared, common)
+                prompt.shared = max(prompt.shared, common)
+        alike.append(prompt)
+        self._by_beginning[prefix[0]] = alike
+        if len(self._by_beginning) > _BEGINNINGS:
+            del self._by_beginning[next(iter(self._by_beginning))]
+        return prompt
