@@ -5,7 +5,7 @@ import pytest
 from multidict import CIMultiDict
 
 from llama_gateway.api.batch import execution_parameters
-from llama_gateway.errors import BackendError, GatewayError
+from llama_gateway.errors import BackendError, GatewayError, shutting_down
 from llama_gateway.serving.types import Head, Reply
 from tests.gateway.api.conftest import Recorder, echo, reply
 from tests.support.pictures import b64, swatch
@@ -100,6 +100,17 @@ async def test_records_of_many_images_share_the_slots_and_give_back_their_memory
     assert [len(each["results"]) for each in answers] == [4] * 4
     assert pipeline.most_running <= 2
     assert pipeline.budget.bodies == 0
+
+
+async def test_ocr_that_meets_an_outage_is_an_error_although_an_image_was_read():
+    async def backend(call):
+        if len(pipeline.calls) > 1:
+            raise shutting_down()
+        return reply({"choices": [{"message": {"content": "a"}}]})
+
+    pipeline = Recorder(backend)
+    with pytest.raises(GatewayError, match="shutting down"):
+        await pipeline.post({"images": [b64(swatch())] * 3})
 
 
 async def test_a_caller_who_leaves_ends_all_its_work():
