@@ -11,7 +11,7 @@ from random import Random
 
 import orjson
 
-from bench.limits import bodies
+from bench.limits import bodies, documents
 from bench.servers import Server
 from llama_gateway import limits
 from llama_gateway.tools.load.client import Client, closed_loop
@@ -147,6 +147,9 @@ def attempts(scale: float) -> dict[str, Attempt]:
         "pixel-bomb": picture("Pixel bomb", 2 * _SIDE, "1", "png", 400),
         "largest-png": picture("Largest PNG", _SIDE, "RGB", "png", 200),
         "largest-webp": picture("Largest WebP", _WEBP_SIDE, "RGB", "webp", 200),
+        "pdf": Attempt(
+            "OCR of 10 pages, then of 100", documents.ten_and_a_hundred_pages, [200], vision_folder
+        ),
         "stalled-head": Attempt(
             "Sender stalls in the headers", partial(_stall_sending, _head(9)[:40]), [408, DROPPED]
         ),

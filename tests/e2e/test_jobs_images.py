@@ -13,6 +13,7 @@ import pytest
 from PIL import Image
 
 from tests.support.gateway import TWO_THREADS, running_gateway
+from tests.support.pdfs import form, scanned
 from tests.support.pictures import HEIC, b64, saved, sign, swatch, tiff
 from tests.support.real_models import vision_folder
 
@@ -55,6 +56,13 @@ def test_a_raw_image_is_read_whatever_its_label(gateway):
     body = saved(sign("INVOICE 4821"), "PNG", compress_level=1)
     answer = gateway.post("/invocations", body, {"Content-Type": "image/jpeg"})
     assert "4821" in answer.json()["results"][0]["text"]
+
+
+def test_a_chosen_page_of_an_uploaded_pdf_is_read(gateway):
+    scan = scanned(sign("COVER"), sign("INVOICE 4821"))
+    body, content_type = form(image=scan, pages="2", dpi="72", max_tokens="16")
+    (result,) = gateway.post("/invocations", body, {"Content-Type": content_type}).json()["results"]
+    assert [(page["page"], "4821" in page["text"]) for page in result["pages"]] == [(2, True)]
 
 
 def test_chat_reads_an_image_that_the_gateway_fetched(gateway, folder_url, tmp_path):

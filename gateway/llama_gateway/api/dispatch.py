@@ -1,15 +1,16 @@
 """Decode the body of a POST, and decide which job it is."""
 
 from typing import Any
+from urllib.parse import parse_qsl
 
 from llama_gateway import limits
 from llama_gateway.api import batch
-from llama_gateway.api.body import blobs, lines, multipart, text
+from llama_gateway.api.body import blobs, lines, multipart, text, upload
 from llama_gateway.api.body.documents import EXAMPLE
 from llama_gateway.api.forward import pass_on
 from llama_gateway.api.infer_route import answer_document
 from llama_gateway.api.job import Job
-from llama_gateway.api.media import images
+from llama_gateway.api.ocr import read_images
 from llama_gateway.api.table import resolve
 from llama_gateway.api.workers import offload
 from llama_gateway.errors import GatewayError
@@ -49,20 +50,24 @@ async def _answer_file(
     job: Job, route: Route | None, body: bytes, media_type: str
 ) -> Answer | None:
     if media_type.startswith("multipart/"):
-        if route is None:
-            message = (
-                "A multipart body needs a route. Name it in the custom attributes, "
-                "as in route=/v1/audio/transcriptions."
-            )
-            raise GatewayError(400, "route_required", message)
-        return pass_on(job, resolve(job, route), body)
+        if route is not None:
+            return pass_on(job, resolve(job, route), body)
+        job.reserve(len(body))  # The files are copied out of it.
+        content_type = job.headers["Content-Type"]
+        document = await offload(len(body), upload.from_form, body, content_type)
+        if "images" in document:
+            return await read_images(job, document)
+        message = (
+            "A multipart body needs a route, unless it has an 'image' for OCR. Name the route in "
+            "the custom attributes, as in route=/v1/audio/transcriptions."
+        )
+        raise GatewayError(400, "route_required", message)
     kind = blobs.sniff(body)
     real_type = kind.media_type if kind else media_type
-    if route is None and kind and kind.name == "PDF":
-        raise images.unreadable(kind)
-    if route is None and "image/" in (real_type[:6], media_type[:6]):
-        is_base64 = kind is None and body.isascii()
-        return await answer_document(job, None, {"image": body.decode() if is_base64 else body})
+    is_labelled = media_type.startswith("image/") or media_type == "application/pdf"
+    if route is None and (is_labelled or blobs.is_picture(kind)):
+        options = [multipart.Part(name, value.encode()) for name, value in parse_qsl(job.query)]
+        return await read_images(job, upload.from_parts([*options, multipart.Part("image", body)]))
     if route is not None and route.api is Api.TRANSCRIPTION and real_type.startswith("audio/"):
         target = resolve(job, route)
         form, content_type = multipart.build([multipart.file_part("file", body)])

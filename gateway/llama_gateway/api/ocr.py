@@ -6,8 +6,9 @@ from typing import Any
 
 from llama_gateway.api import fields
 from llama_gateway.api.job import Job, own_reply, width
-from llama_gateway.api.media import attachments
+from llama_gateway.api.media import attachments, selection
 from llama_gateway.api.media.load import PROJECTOR_REMEDY, Loader
+from llama_gateway.api.media.pages import Pages
 from llama_gateway.api.table import resolve
 from llama_gateway.api.workers import all_in_order, offload
 from llama_gateway.errors import GatewayError, invalid
@@ -17,7 +18,7 @@ from llama_gateway.serving.types import Reply
 log = logging.getLogger(__name__)
 
 _DEFAULTS = {"prompt": "Extract all text from this image", "max_tokens": 512, "temperature": 0.0}
-_NOT_OPTIONS = ("image", "images", "stream", "stream_options")
+_NOT_OPTIONS = ("image", "images", "pages", "dpi", "stream", "stream_options")
 _COUNTS = ("prompt_tokens", "completion_tokens", "total_tokens")
 _NO_TIME = (
     "There was no time to read this image before the deadline. Send it again with fewer others, "
@@ -28,6 +29,7 @@ _NO_TIME = (
 async def read_images(job: Job, document: Document) -> Reply:
     images = _images_of(document)
     options = await offload(job.size, _options_of, document)
+    chosen = selection.read(document)
     target = resolve(job, job.registry.route("/v1/chat/completions"))
     if target.features.llama and not target.features.vision:
         message = f"OCR needs a model that reads images. {PROJECTOR_REMEDY}"
@@ -43,9 +45,11 @@ async def read_images(job: Job, document: Document) -> Reply:
             refusals.append(error)
         return {"error": error.as_dict()["message"]}
 
-    async def read_page(image: Job, uri: str) -> Document:
+    async def read_page(image: Job, pages: Pages, number: int) -> Document:
         try:
-            with image.item(len(uri)) as item:
+            with image.item() as item:
+                uri = await pages.picture(number)
+                item.reserve(len(uri))
                 return _page_result(await item.ask(target, _chat_request(options, uri)))
         except GatewayError as error:
             return failed(error)
@@ -55,8 +59,11 @@ async def read_images(job: Job, document: Document) -> Reply:
             with bulk.item() as item:
                 if not isinstance(source, str | bytes):
                     raise invalid("image", "An image must be a text: base64, a data URI or a URL.")
-                pages = await loader.image(item, source)
-                return _image_result(await all_in_order(partial(read_page, item), pages, at_once))
+                async with loader.pages(item, source, chosen) as pages:
+                    read = await all_in_order(
+                        partial(read_page, item, pages), pages.numbers, at_once
+                    )
+                return _image_result(pages, read)
         except GatewayError as error:
             return failed(error)
 
@@ -106,13 +113,14 @@ def _page_result(answer: Document) -> Document:
     }
 
 
-def _image_result(pages: list[Document]) -> Document:
+def _image_result(file: Pages, results: list[Document]) -> Document:
     """One result for one file, so that results and images line up whatever the files hold."""
-    if len(pages) == 1:
-        return pages[0]
-    for number, page in enumerate(pages, 1):
+    if file.count == 1 and not file.is_pdf:
+        return results[0]
+    pages = [{"page": number, **each} for number, each in zip(file.numbers, results, strict=True)]
+    for page in pages:
         if "error" in page:
-            return {"error": f"Page {number}: {page['error']}", "pages": pages}
+            return {"error": f"Page {page['page']}: {page['error']}", "pages": pages}
     was_cut = any(page["finish_reason"] == "length" for page in pages)
     return {
         "text": "\n\n".join(page["text"] for page in pages),

@@ -68,7 +68,6 @@ async def test_wrapped_bodies_are_unwrapped(pipeline, body):
         ({"prompt": "a", "suffix": "b"}, "cannot honour 'suffix'"),
         ({"input": "a", "dimensions": 0}, "1 or more"),
         ({"inputs": "a", "parameters": {"best_of": 2}}, "'best_of' cannot be honoured"),
-        (b"%PDF-1.7\n", "PDF cannot be read"),
     ],
 )
 async def test_a_mistake_is_refused_before_the_queue(pipeline, body, cause):

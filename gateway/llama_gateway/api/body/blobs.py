@@ -4,7 +4,7 @@ import binascii
 import re
 from typing import NamedTuple
 
-from llama_gateway.api.body.text import slices
+from llama_gateway.api.body.text import slices, to_utf8
 from llama_gateway.errors import GatewayError
 
 
@@ -18,7 +18,7 @@ _SIGNATURES = (
     (rb"\x89PNG\r\n", Kind("PNG", "image/png", "png")),
     (rb"\xff\xd8\xff", Kind("JPEG", "image/jpeg", "jpg")),
     (rb"GIF8[79]a", Kind("GIF", "image/gif", "gif")),
-    (rb"BM....\0\0\0\0", Kind("BMP", "image/bmp", "bmp")),
+    (rb"BM....(\0\0\0\0|.{8}[\x0c\x28\x6c\x7c]\0\0\0)", Kind("BMP", "image/bmp", "bmp")),
     (rb"RIFF....WEBP", Kind("WebP", "image/webp", "webp")),
     (rb"II[*+]\0|MM\0[*+]", Kind("TIFF", "image/tiff", "tif")),
     (rb"....ftypavi[fs]", Kind("AVIF", "image/avif", "avif")),
@@ -29,7 +29,7 @@ _SIGNATURES = (
     (rb"8BPS", Kind("Photoshop", "image/vnd.adobe.photoshop", "psd")),
     (rb"\s*(<\?xml.*)?<svg", Kind("SVG", "image/svg+xml", "svg")),
     (rb"(?i)\s*<(!doctype html|html)", Kind("HTML", "text/html", "html")),
-    (rb"%PDF", Kind("PDF", "application/pdf", "pdf")),
+    (rb"(\xef\xbb\xbf)?\s*%PDF", Kind("PDF", "application/pdf", "pdf")),
     (rb"PK\x03\x04", Kind("ZIP or Office", "application/zip", "zip")),
     (rb"RIFF....WAVE", Kind("WAV", "audio/wav", "wav")),
     (rb"ID3[\x02-\x04]|\xff[\xe2\xe3\xf2\xf3\xfa\xfb]", Kind("MP3", "audio/mpeg", "mp3")),
@@ -50,6 +50,26 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 def sniff(data: bytes) -> Kind | None:
     head = data[:512]
     return next((kind for mark, kind in _SIGNATURES if re.match(mark, head, re.DOTALL)), None)
+
+
+def is_picture(kind: Kind | None) -> bool:
+    """Say whether a file is for a vision model to look at."""
+    return kind is not None and (kind.name == "PDF" or kind.media_type.startswith("image/"))
+
+
+def as_text(data: bytes, source: str = "") -> str | None:
+    """A text file's content, or None for a picture. `source` may be a data URI with a charset."""
+    kind = sniff(data)
+    if kind and kind.name not in ("HTML", "SVG"):
+        if is_picture(kind):
+            return None
+        message = f"{kind.name} files cannot be read. Send text, a PDF or images."
+        raise GatewayError(400, "unsupported_value", message)
+    try:
+        return to_utf8(data, source[:200].partition(",")[0]).decode()
+    except UnicodeDecodeError:
+        message = "This file is not UTF-8 text. Save it as that."
+        raise GatewayError(400, "invalid_value", message) from None
 
 
 def declared_type(text: str) -> str | None:

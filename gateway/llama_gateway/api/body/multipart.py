@@ -19,7 +19,7 @@ _MEDIA_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+(;[ -~]*)?", re.ASCII)
 # These are percent-encoded in names, as browsers do, since parsers disagree on backslash escapes.
 _UNSAFE = {code: f"%{code:02X}" for code in (*range(32), 127, ord('"'), ord("\\"))}
 _LONGEST_NAME = 1024
-_MOST_PARTS = 10 * limits.MEDIA_ITEMS
+MOST_PARTS = 10 * limits.MEDIA_ITEMS
 
 
 class Part(NamedTuple):
@@ -35,8 +35,8 @@ def from_json(document: Document) -> tuple[bytes, str]:
     for name, value in document.items():
         for part in _parts(name, value):
             parts.append(part)
-            if len(parts) > _MOST_PARTS:
-                message = f"The form would have more than {_MOST_PARTS:,} fields. Send fewer."
+            if len(parts) > MOST_PARTS:
+                message = f"The form would have more than {MOST_PARTS:,} fields. Send fewer."
                 raise GatewayError(413, "too_many_values", message)
     return build(parts)
 

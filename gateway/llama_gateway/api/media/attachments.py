@@ -1,4 +1,4 @@
-"""Find every place in a request from which the engine would load an image, a sound or a video.
+"""Find every place in a request from which the engine would load a picture, a clip or a file.
 
 One walk serves chat, Responses, Anthropic messages and embeddings. It looks at every part that any
 of them could hold, so that no URL is missed because it is written in another API's form.
@@ -14,7 +14,7 @@ from llama_gateway.api.body import blobs
 from llama_gateway.errors import GatewayError
 from llama_gateway.serving.dialect import Document
 
-Medium = Literal["image", "audio", "video"]
+Medium = Literal["image", "audio", "video", "file"]
 
 _MEDIA: dict[str, Medium] = {
     "image_url": "image",  # Chat and embeddings
@@ -23,7 +23,9 @@ _MEDIA: dict[str, Medium] = {
     "input_audio": "audio",
     "input_video": "video",
     "video_url": "video",
+    "file": "file",
 }
+_SOURCES = ("data", "url", "file_data", "file_url")
 
 
 @dataclass(slots=True)
@@ -36,6 +38,16 @@ class Attachment:
     siblings: list[Any]
     index: int
     place: str  # For errors, as in messages[0].content[1].
+
+    @property
+    def details(self) -> Document:
+        """The object that holds the source, and such fields as a file's name."""
+        held = self.part.get(_field(self.part))
+        return held if isinstance(held, dict) else {}
+
+    def holding(self, source: str) -> Document:
+        """The same part with another source."""
+        return self.part | _holding(self.part, source)
 
 
 def find(document: Document) -> list[Attachment]:
@@ -51,7 +63,7 @@ def check_count(count: int) -> None:
     if count > limits.MEDIA_ITEMS:
         message = (
             f"The request holds more than {limits.MEDIA_ITEMS:,} images, pages or other media. "
-            "Split it into smaller requests."
+            "Split it into smaller requests, or choose fewer 'pages'."
         )
         raise GatewayError(413, "too_many_images", message)
 
@@ -87,7 +99,7 @@ def _field(part: Document) -> str:
 def _source(part: Document) -> str:
     """What the part holds. A URL wins over data beside it, so that the engine never gets it."""
     held = part.get(_field(part))
-    candidates = [held.get("data"), held.get("url")] if isinstance(held, dict) else [held]
+    candidates = map(held.get, _SOURCES) if isinstance(held, dict) else [held]
     return max((each for each in candidates if each and type(each) is str), key=is_url, default="")
 
 
@@ -95,7 +107,7 @@ def _holding(part: Document, source: str) -> Document:
     """The field of `part` that holds `source`, and no second source beside it."""
     field = _field(part)
     old = part[field] if isinstance(part.get(field), dict) else {}
-    kept = {key: value for key, value in old.items() if key not in ("data", "url")}
+    kept = {key: value for key, value in old.items() if key not in _SOURCES}
     media_type = blobs.declared_type(source)
     match part["type"]:
         case "input_image":
@@ -108,18 +120,19 @@ def _holding(part: Document, source: str) -> Document:
         case "input_audio" if media_type:  # Older engines need bare base64 and a format.
             kept.setdefault("format", "mp3" if media_type == "audio/mpeg" else "wav")
             return {field: kept | {"data": source.partition(",")[2]}}
+        case "file":
+            return {field: kept | {"file_data": source}}
         case "input_audio" | "input_video":
             return {field: kept | {"data": source}}
         case _:
             return {field: kept | {"url": source}}
 
 
-def replace(found: list[Attachment], pages: list[list[str]]) -> bool:
-    """Put one part for each page in each attachment's place, and say whether anything changed."""
+def replace(found: list[Attachment], loaded: list[list[Document]]) -> bool:
+    """Put the loaded parts in each attachment's place, and say whether anything changed."""
     changed = False
     # Go backwards, so that added pages do not shift the indexes that are still to come.
-    for old, sources in reversed(list(zip(found, pages, strict=True))):
-        parts = [old.part | _holding(old.part, source) for source in sources]
+    for old, parts in reversed(list(zip(found, loaded, strict=True))):
         if parts != [old.part]:
             old.siblings[old.index : old.index + 1] = parts
             changed = True

@@ -1,14 +1,14 @@
 """Convert an image where the engine's small decoder would not show it as a viewer does."""
 
+import hashlib
 import io
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from itertools import count
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING
 
 from llama_gateway import limits
 from llama_gateway.api.body import blobs
-from llama_gateway.api.media import attachments
+from llama_gateway.api.media import engine_decoder
 from llama_gateway.errors import GatewayError
 
 if TYPE_CHECKING:
@@ -28,36 +28,53 @@ _DECODERS = {
     "PNM": "PPM",
     "Photoshop": "PSD",
 }
-_ENGINE_READS = ("PNG", "JPEG", "GIF", "BMP")
 _PHOTOGRAPHS = ("JPEG", "HEIC", "AVIF")  # As PNG these would be ten times the size.
 _COSTLY = ("WebP", "AVIF", "JPEG 2000")  # Decoding these takes twice the memory.
-_SUBFILE_TYPE, _ORIENTATION = 254, 274  # These are TIFF and Exif tags.
+_ORIENTATION, _X_RESOLUTION, _Y_RESOLUTION = 274, 282, 283  # These are TIFF and Exif tags.
+_JPEG_SCAN, _JPEG_END = b"\xff\xda", b"\xff\xd9"
 
 
-def pages(data: bytes) -> Iterator[bytes]:
-    """Each page of a TIFF, or any other file's picture. One that needs no change is not copied.
+def frames(data: bytes) -> list[int]:
+    """The frames that are pages. Only a TIFF has more than one."""
+    name = _format_of(data)
+    if name != "TIFF":
+        return [0]
+    from llama_gateway.api.media import tiff
+
+    tiff.register_layouts()
+    with _opened(data, name) as image:
+        return tiff.page_frames(image)
+
+
+def page(data: bytes, frame: int) -> bytes:
+    """One of the `frames` as PNG or JPEG. A file that needs no change is not copied.
 
     The file is opened afresh for each page, so that no pixels are held between two of them.
     """
+    name = _format_of(data)
+    if name == "JPEG" and data.rfind(_JPEG_END) < data.rfind(_JPEG_SCAN):
+        data = _with_end_marker(data)
+    with _opened(data, name, frame) as image:
+        if name == "TIFF":
+            from llama_gateway.api.media import tiff
+
+            tiff.mend_byte_order(image)
+        if engine_decoder.reads(data, name) and _needs_no_change(image):
+            return data
+        return _encoded(_as_seen(image), name)
+
+
+def _format_of(data: bytes) -> str:
     kind = blobs.sniff(data)
     if kind is None or kind.name not in _DECODERS:
-        raise unreadable(kind)
-    name = kind.name
-    for frame in _tiff_pages(data) if name == "TIFF" else [0]:
-        yield _page(data, name, frame)
-
-
-def _page(data: bytes, name: str, frame: int) -> bytes:
-    with _opened(data, name) as image:
-        if frame:
-            image.seek(frame)
-        if image.width * image.height > _most_pixels(name):
-            raise _too_large(name, f"{image.width} x {image.height} pixels")
-        return data if _engine_reads(image, name) else _converted(image, name)
+        found = f"{kind.name} cannot be read as" if kind else "This is not"
+        message = f"{found} an image. Send one of: {', '.join(_DECODERS)}, PDF."
+        raise GatewayError(400, "unsupported_image", message)
+    return kind.name
 
 
 @contextmanager
-def _opened(data: bytes, name: str) -> Iterator["Image"]:
+def _opened(data: bytes, name: str, frame: int = 0) -> Iterator["Image"]:
     from PIL import Image, UnidentifiedImageError
 
     if name == "HEIC":
@@ -66,6 +83,10 @@ def _opened(data: bytes, name: str) -> Iterator["Image"]:
         pi_heif.register_heif_opener(thumbnails=False)
     try:
         with closing(Image.open(io.BytesIO(data), formats=[_DECODERS[name]])) as image:
+            if frame:
+                image.seek(frame)
+            if image.width * image.height > _most_pixels(name):
+                raise _too_large(name, f"{image.width} x {image.height} pixels")
             yield image
     except GatewayError:
         raise
@@ -73,17 +94,12 @@ def _opened(data: bytes, name: str) -> Iterator["Image"]:
         raise _too_large(name, "far too many pixels") from None
     except Exception as error:  # Pillow raises a dozen types for a damaged file.
         reason = "bad header" if isinstance(error, UnidentifiedImageError) else error
-        message = f"This {name} image is damaged or cut short ({reason}). Send the whole file."
-        raise GatewayError(400, "invalid_image", message) from None
+        raise _damaged(name, str(reason)) from None
 
 
-def unreadable(kind: blobs.Kind | None) -> GatewayError:
-    if kind and kind.name == "PDF":
-        message = "PDF cannot be read. Render its pages as images first, with pdftoppm for example."
-    else:
-        found = f"{kind.name} cannot be read as" if kind else "This is not"
-        message = f"{found} an image. Send one of: {', '.join(_DECODERS)}."
-    return GatewayError(400, "unsupported_image", message)
+def _damaged(name: str, reason: str) -> GatewayError:
+    message = f"This {name} image is damaged or cut short ({reason}). Send the whole file."
+    return GatewayError(400, "invalid_image", message)
 
 
 def _most_pixels(name: str) -> int:
@@ -97,27 +113,45 @@ def _too_large(name: str, size: str) -> GatewayError:
     return GatewayError(400, "image_too_large", message)
 
 
-def _tiff_pages(data: bytes) -> list[int]:
-    """The frames that are pages. Scanners store thumbnails as frames too."""
-    frames = [0]
-    with _opened(data, "TIFF") as image, suppress(EOFError):
-        for frame in count(1):
-            image.seek(frame)
-            attachments.check_count(frame + 1)
-            if not image.getexif().get(_SUBFILE_TYPE, 0) & 1:
-                frames.append(frame)
-    return frames
+def _with_end_marker(data: bytes) -> bytes:
+    """Mend a JPEG that lacks only its last marker.
+
+    With the marker, a JPEG that was cut anywhere decodes without an error. But it is whole only
+    if the picture stays the same whatever bytes are put before the marker.
+    """
+    data, pictures = data.removesuffix(b"\xff"), set()
+    for filler in (b"", bytes(range(1, 255))):
+        with _opened(data + filler + _JPEG_END, "JPEG") as image:
+            image.draft(None, (max(1, image.width // 4), max(1, image.height // 4)))
+            pictures.add(hashlib.sha256(image.tobytes()).digest())
+    if len(pictures) > 1:
+        raise _damaged("JPEG", "its end is missing")
+    return data + _JPEG_END
 
 
-def _engine_reads(image: "Image", name: str) -> bool:
-    """The engine ignores Exif rotation, and shows the black beneath transparent pixels."""
-    if name not in _ENGINE_READS or image.getexif().get(_ORIENTATION, 1) in range(2, 9):
-        return False
-    if name == "BMP" and image.info.get("compression") in (1, 2):  # It is run-length coded.
+def _needs_no_change(image: "Image") -> bool:
+    """The engine ignores rotation and pixel shape, and shows what is under transparent pixels."""
+    if image.getexif().get(_ORIENTATION, 1) in range(2, 9) or _pixel_height(image) != 1:
         return False
     image.draft(None, (1, 1))  # This checks all of a JPEG in a 64th of the memory.
     image.load()
     return not _is_transparent(image)
+
+
+def _pixel_height(image: "Image") -> float:
+    """How tall a pixel is for its width, once upright. In a fax it is about 2."""
+    tags, info = image.getexif(), image.info
+    across, down = tags.get(_X_RESOLUTION), tags.get(_Y_RESOLUTION)
+    if image.format != "TIFF":
+        stated = info.get("jfif_density") or info.get("aspect") or info.get("dpi")
+        across, down = stated or (across, down)
+    try:
+        height = float(across) / float(down)  # type: ignore[arg-type]
+    except (TypeError, ValueError, ZeroDivisionError):
+        return 1
+    if not 1 / 5 < height < 5 or 0.95 < height < 1.05:  # It is nonsense, or too slight to see.
+        return 1
+    return 1 / height if tags.get(_ORIENTATION) in range(5, 9) else height
 
 
 def _is_transparent(image: "Image") -> bool:
@@ -127,16 +161,35 @@ def _is_transparent(image: "Image") -> bool:
     return alpha.getextrema()[0] != 255
 
 
-def _converted(image: "Image", name: str) -> bytes:
+def _as_seen(image: "Image") -> "Image":
     from PIL import ImageOps
 
+    pixel_height = _pixel_height(image)
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # convert() alone would clip 16 bits of grey to white.
-        image = image.convert("I").point(lambda value: value / 256).convert("L")
+    if image.mode == "La":
+        image = image.convert("LA")
+    if image.mode[0] in "IF":
+        from llama_gateway.api.media import depth
+
+        image = depth.to_eight_bits(image)
     elif _is_transparent(image):
         image = _on_background(image)
     elif image.mode not in ("1", "L", "RGB"):
         image = image.convert("RGB")
+    return image if pixel_height == 1 else _with_square_pixels(image, pixel_height)
+
+
+def _with_square_pixels(image: "Image", pixel_height: float) -> "Image":
+    """Stretch the coarser direction, so that no detail is lost, as far as the limit allows."""
+    width = image.width * max(1, 1 / pixel_height)
+    height = image.height * max(1, pixel_height)
+    scale = min(1, (limits.IMAGE_PIXELS / (width * height)) ** 0.5)
+    size = max(1, round(width * scale)), max(1, round(height * scale))
+    return (image.convert("L") if image.mode == "1" else image).resize(size)
+
+
+def _encoded(image: "Image", name: str) -> bytes:
+    image.info = {}  # Pillow would write a transparent colour or a profile that no longer applies.
     output = io.BytesIO()
     if name in _PHOTOGRAPHS:
         image.save(output, "JPEG", quality=95)

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from llama_gateway.api.body import blobs
-from llama_gateway.api.body.text import to_utf8
 from llama_gateway.errors import GatewayError, invalid
 from llama_gateway.serving.dialect import Document
 
 Placed = tuple[str, Document]  # A part, and where the caller wrote it, as in input[0].content[1].
 
-_CHAT_MEDIA = ("image_url", "input_audio", "input_video", "video_url")
+_CHAT_MEDIA = ("image_url", "input_audio", "input_video", "video_url", "file")
 
 
 def read(content: Any, place: str) -> list[Placed]:
@@ -68,7 +67,7 @@ def _read_part(part: Any, place: str) -> list[Placed]:
             return _document(part, place)
         case {"file_id": str()} | {"source": {"file_id": str()}}:
             raise _no_files(place)
-    raise unreadable(part, place, "text, an image or a plain-text document")
+    raise unreadable(part, place, "text, an image or a document")
 
 
 def _image(source: str) -> Document:
@@ -87,9 +86,9 @@ def _document(part: Document, place: str) -> list[Placed]:
         case {"type": "search_result", "content": content}:
             body = read(content, f"{place}.content")
         case {"source": {"data": str(data)}} | {"file_data": str(data)}:
-            body = [(place, _file(data, place))]
-        case {"source": {"url": str()}} | {"file_url": str()}:
-            raise unsupported(place, "Documents are not fetched. Send the text itself.")
+            body = [(place, _file(data, part, place))]
+        case {"source": {"url": str(url)}} | {"file_url": str(url)}:
+            body = [(place, _file_part(url, part))]
         case {"source": {"file_id": str()}} | {"file_id": str()}:
             raise _no_files(place)
         case _:
@@ -99,19 +98,17 @@ def _document(part: Document, place: str) -> list[Placed]:
     return read(heading, place) + body
 
 
-def _file(encoded: str, place: str) -> Document:
+def _file(encoded: str, document: Document, place: str) -> Document:
     try:
-        data = blobs.decode(encoded)
-        kind = blobs.sniff(data)
-        if kind is None or kind.name in ("HTML", "SVG"):
-            return text(to_utf8(data, encoded[:200].partition(",")[0]).decode())
+        words = blobs.as_text(blobs.decode(encoded), encoded)
     except GatewayError as error:
-        raise invalid(place, f"{place}: {error.message}") from None
-    except UnicodeDecodeError:
-        raise invalid(place, f"{place}: This file is not UTF-8 text. Save it as that.") from None
-    if kind.media_type.startswith("image/"):
-        return _image(encoded)
-    raise unsupported(place, f"{kind.name} files cannot be read. Send the text, or page images.")
+        raise GatewayError(400, error.code, f"{place}: {error.message}", param=place) from None
+    return _file_part(encoded, document) if words is None else text(words)
+
+
+def _file_part(source: str, document: Document) -> Document:
+    chosen = {name: document[name] for name in ("pages", "dpi") if name in document}
+    return {"type": "file", "file": {"file_data": source, **chosen}}
 
 
 def _no_files(place: str) -> GatewayError:

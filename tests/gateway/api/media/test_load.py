@@ -103,7 +103,7 @@ async def test_pages_take_their_images_place(pipeline):
 
 
 async def test_a_bad_image_is_named_by_its_place(pipeline):
-    with pytest.raises(GatewayError, match=r"messages\[0\].content\[1\]: PDF cannot be read"):
+    with pytest.raises(GatewayError, match=r"messages\[0\].content\[1\]: This PDF is damaged"):
         await pipeline.post(said(picture(PNG_URI), picture(b64(b"%PDF-1.7"))))
 
 
