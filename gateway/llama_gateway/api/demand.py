@@ -1,5 +1,7 @@
 """What a request will take of a backend, judged from its body before it runs."""
 
+import binascii
+import io
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import Any
@@ -9,6 +11,7 @@ from llama_gateway.limits import MIB
 from llama_gateway.scheduling.prefix import prefix_of
 from llama_gateway.scheduling.types import CHARS_PER_TOKEN, MEDIA_TOKENS, Demand
 from llama_gateway.serving.dialect import Dialect, Document
+from llama_gateway.serving.projector import ImageTokens
 
 # These are in the order in which chat templates lay them out.
 _PROMPT_FIELDS = (
@@ -31,27 +34,32 @@ _LIMIT_FIELDS = ("n_predict", "max_completion_tokens", "max_tokens", "max_output
 _MEDIA_PARTS = ("image_url", "image", "input_image", "input_audio", "input_video", "video_url")
 _LONGEST_TOKEN = 32  # No real text has this many characters for each token, on average.
 _MOST_VALUES = 20_000  # Only this many values of a body are read, to keep the event loop free.
+_HEADER_CHARS = 128 * 1024  # This much base64 reaches past a photograph's Exif thumbnail.
 _MOST_CHARS = 4_000_000  # This is about a million tokens.
 
 
-def demand_of(dialect: Dialect, document: Document | None, context: int = 0) -> Demand:
+def demand_of(
+    dialect: Dialect, document: Document | None, context: int = 0, images: ImageTokens | None = None
+) -> Demand:
     """Raises if the prompt is far too long for `context`."""
     if document is None:  # A form holds a recording.
         return Demand(prompt=MEDIA_TOKENS, limit=None, media=1)
-    pieces, chars, media, token_ids = [], 0, 0, 0
+    pieces, chars, media, media_tokens, token_ids = [], 0, 0, 0, 0
     for piece in islice(_pieces(filter(None, map(document.get, _PROMPT_FIELDS))), _MOST_VALUES):
         if isinstance(piece, str):
             pieces.append(piece[: max(0, _MOST_CHARS - chars)])
             chars += len(piece)
-        elif piece is _MEDIA:
+        elif isinstance(piece, dict):
             media += 1
+            media_tokens += _media_tokens(piece, images)
         elif isinstance(piece, int):
             token_ids += 1
     text = "\n".join(pieces)
-    prompt = token_ids + len(text) // CHARS_PER_TOKEN + media * MEDIA_TOKENS
+    prompt = token_ids + len(text) // CHARS_PER_TOKEN + media_tokens
     if not dialect.generates:
         inputs = next(filter(None, map(document.get, _INPUT_FIELDS)), None)
-        return Demand(slots=_prompts(inputs), prompt=prompt, media=media, text=text)
+        slots = _prompts(inputs)
+        return Demand(slots=slots, prompt=prompt, media=media, media_tokens=media_tokens, text=text)
     choices = _positive(document, "n_cmpl", "n") or 1
     slots = _prompts(document.get("prompt")) * choices
     check_length("The prompt", chars // slots, context)
@@ -66,6 +74,7 @@ def demand_of(dialect: Dialect, document: Document | None, context: int = 0) -> 
         limit=_positive(document, *_LIMIT_FIELDS),
         exhaustive=document.get("ignore_eos") is True,
         media=media,
+        media_tokens=media_tokens,
         text=text,
         adapter=adapter,
         cacheable=cacheable,
@@ -85,17 +94,36 @@ def check_length(what: str, chars: int, context: int) -> None:
         raise GatewayError(400, "input_too_long", f"{message} Shorten or split it.")
 
 
-_MEDIA = object()
+def _media_tokens(part: Document, images: ImageTokens | None) -> int:
+    match part:
+        case {"image_url": {"url": str(uri)}} if images:
+            pixels = _pixels_in(uri)
+            tokens = images.most if pixels is None else pixels // images.pixels_each
+            return min(images.most, max(MEDIA_TOKENS, tokens))  # Small ones may be scaled up.
+    return MEDIA_TOKENS
+
+
+def _pixels_in(uri: str) -> int | None:
+    """The area of an image that has been loaded, if the start of its file tells it."""
+    from PIL import Image
+
+    first = uri.find(",", 0, 100) + 1
+    try:
+        start = binascii.a2b_base64(uri[first : first + _HEADER_CHARS])
+        with Image.open(io.BytesIO(start), formats=["PNG", "JPEG"]) as image:
+            return image.width * image.height
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
 
 
 def _pieces(values: Iterable[Any]) -> Iterator[object]:
-    """Every value under `values`, in order, with a marker in place of each image or clip."""
+    """Every value under `values`, in order, with each image or clip as one part."""
     stack = [iter(values)]
     while stack:
         for value in stack[-1]:
             if isinstance(value, dict):
                 if value.get("type") in _MEDIA_PARTS or "multimodal_data" in value:
-                    yield _MEDIA
+                    yield value
                     value = [value.get("prompt_string")]
                 else:
                     value = value.values()

@@ -99,7 +99,7 @@ class Job:
         model, route, features = target.model, target.route, target.features
         demand = _NO_DEMAND
         if route.queued and features.llama:
-            demand = demand_of(target.dialect, document, features.context)
+            demand = demand_of(target.dialect, document, features.context, features.image_tokens)
         call = Call(
             route,
             target.dialect,

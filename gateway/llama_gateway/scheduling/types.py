@@ -27,6 +27,7 @@ class Demand:
     limit: int | None = 0  # The most tokens that each slot may generate. None is unlimited.
     exhaustive: bool = False  # It will generate all of `limit`.
     media: int = 0  # Images and clips.
+    media_tokens: int = 0  # Their part of `prompt`, which is always an estimate.
     text: str = ""  # Its prompts, in the order of a chat template.
     adapter: str = ""  # Equal prompts share no cache under different LoRA adapters.
     cacheable: bool = False  # It has no media, and allows the use of a cached prompt.

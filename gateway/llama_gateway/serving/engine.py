@@ -6,7 +6,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from llama_gateway.scheduling.types import MEDIA_TOKENS, Capacity, Demand
+from llama_gateway.scheduling.types import Capacity, Demand
+from llama_gateway.serving.projector import image_tokens_of
 from llama_gateway.serving.types import Call, Features
 from llama_gateway.serving.upstream import Upstream
 from llama_gateway.telemetry.engine_series import EngineSeries
@@ -54,6 +55,7 @@ class Engine:
             model=props.get("model_alias", ""),
             context=props.get("default_generation_settings", {}).get("n_ctx", 0),
             vision=bool(modalities.get("vision")),
+            image_tokens=image_tokens_of(self.plan),
             audio=bool(modalities.get("audio")),
             template_caps=caps,
             continues=await self._can_continue(),
@@ -83,7 +85,7 @@ class Engine:
         request = {"content": exact or demand.text, "add_special": True}
         if not (counted := await self._upstream.ask_json("/tokenize", request)):
             return demand, False
-        extra = 0 if exact else _TEMPLATE_TOKENS + demand.media * MEDIA_TOKENS
+        extra = 0 if exact else _TEMPLATE_TOKENS + demand.media_tokens
         return replace(demand, prompt=len(counted["tokens"]) + extra), bool(exact)
 
     async def self_test(self) -> None:

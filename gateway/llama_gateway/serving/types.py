@@ -16,6 +16,7 @@ from llama_gateway.routes import Route
 from llama_gateway.scheduling.types import Demand
 from llama_gateway.serving.clients.types import Body
 from llama_gateway.serving.dialect import Dialect, Document
+from llama_gateway.serving.projector import ImageTokens
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Features:
     embeds: bool = False
     reranks: bool = False
     vision: bool = False
+    image_tokens: ImageTokens | None = None
     audio: bool = False
     template_caps: Mapping[str, bool] = field(default_factory=dict)
     allows_any_origin: bool = False

@@ -1,7 +1,33 @@
+from types import SimpleNamespace
+
 import pytest
+from PIL import Image
 
 from llama_gateway.api import chat, embeddings, messages, native
 from llama_gateway.api.demand import demand_of
+from llama_gateway.serving.projector import image_tokens_of
+from llama_supervisor.plan.types import Choice
+from tests.support.pictures import b64, saved
+
+
+@pytest.mark.parametrize(
+    ("kind", "side", "most", "tokens"),
+    [
+        ("qwen3vl_merger", 64, "-1", 1024),
+        ("qwen3vl_merger", 1600, "-1", 2500),
+        ("qwen3vl_merger", 3000, "-1", 4096),
+        ("qwen3vl_merger", 1600, "512", 512),
+        ("idefics3", 1600, "-1", 1024),
+    ],
+)
+def test_an_image_counts_by_its_pixels_where_the_projector_does(kind, side, most, tokens):
+    header = {"clip.projector_type": kind, "clip.vision.patch_size": 16}
+    files = SimpleNamespace(projector=SimpleNamespace(metadata=header))
+    plan = SimpleNamespace(files=files, choices=[Choice("--image-max-tokens", (most,), "")])
+    file = saved(Image.new("1", (side, side)), "PNG") + bytes(200_000)
+    part = {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64(file)}"}}
+    demand = demand_of(chat.SPEC, {"messages": [{"content": [part]}]}, 0, image_tokens_of(plan))
+    assert demand.prompt == demand.media_tokens == tokens
 
 
 def test_demand_counts_text_tokens_and_images_but_not_their_bytes():
