@@ -34,7 +34,7 @@ async def echo(call):
 async def chatting(call):
     """Enough of an answer for the routes that are translated to chat."""
     choice = {"message": {"role": "assistant", "content": "Hi"}, "finish_reason": "stop"}
-    return reply({"choices": [choice], "input_tokens": 1})
+    return reply({"choices": [choice], "input_tokens": 1, "data": [], "usage": {}})
 
 
 @dataclass(eq=False)
