@@ -62,7 +62,7 @@ async def test_no_url_reaches_a_backend(files, route, carrier, llama):
     assert (files.hits, pipeline.calls) == ([], [])
 
     await pipeline.post(body, route, allow_private_media=True)
-    sent = pipeline.calls[0].body.decode()
+    sent = "".join(call.body.decode() for call in pipeline.calls)
     assert b64(swatch()) in sent
     assert "http:" not in sent
 
