@@ -99,9 +99,7 @@ def _plan(arguments: list[str]) -> int:
     engines = resolve_engines(engine_specs(specs), settings.engine)
     budget = Budget(machine.memory, prompts_in_memory=is_in_memory(Path(gettempdir()).resolve()))
     sockets = socket_paths("/PRIVATE")
-    plans = plan_models(
-        specs, engines, (), machine, budget.available, sockets, "/PRIVATE/prompts", {}
-    )
+    plans = plan_models(specs, engines, machine, budget.available, sockets, "/PRIVATE/prompts", {})
     print(f"The gateway listens on {host or settings.host or 'all interfaces'}, port {port}.")
     for plan in plans:
         routes = ", ".join(route.path for route in plan.routes)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
+from llama_gateway.api import defaults
 from llama_gateway.config import ModelSpec
 from llama_gateway.http.accept import Acceptor
 from llama_gateway.http.descriptors import connection_limits
@@ -99,6 +100,7 @@ async def _load(registry: Registry, specs: Sequence[ModelSpec], began: float) ->
         planned = time.monotonic()
         phases.labels("prepare").set(planned - began)
 
+    defaults.check(specs)
     await registry.load(specs, on_planned)
     phases.labels("load").set(time.monotonic() - planned)
     phases.labels("total").set(time.monotonic() - began)

@@ -14,10 +14,11 @@ from llama_gateway.api.body import blobs, lines
 from llama_gateway.api.body.documents import EXAMPLE
 from llama_gateway.api.infer_route import answer_document
 from llama_gateway.api.job import JSON, Job, width
-from llama_gateway.api.table import resolve
+from llama_gateway.api.table import no_default, resolve
 from llama_gateway.api.workers import in_order, offload
 from llama_gateway.errors import GatewayError, invalid
 from llama_gateway.routes import Route, canonical_path
+from llama_gateway.serving.model import Model
 from llama_gateway.serving.types import Events, Head, Reply, read_whole
 
 _SAGEMAKER_MEGABYTES = 100  # This is its cap on concurrent calls times their size.
@@ -52,7 +53,7 @@ async def answer_records(
     Answers can be a hundred times the size of their records, so each is sent once it is ready.
     """
     # Each record chooses its own model. The likeliest one decides how many run at once.
-    usual = resolve(job, route).model if route else job.registry.default
+    usual = await _usual_model(job, route)
     bulk = job.in_bulk(usual)
     job.request.expect(count)
     answers = in_order(lambda record: _answer(bulk, route, record), records, width(usual))
@@ -65,6 +66,17 @@ async def answer_records(
     job.request.raise_outage()
     if as_array:
         yield b"]\n"
+
+
+async def _usual_model(job: Job, route: Route | None) -> Model | None:
+    """The route's default, if it is loaded. Raises if no record at all could be served."""
+    registry = job.registry
+    if route and not registry.catalog.entries:
+        raise no_default(job, route, None)
+    model = registry.ready(registry.catalog.for_route(route)) if route else registry.default
+    if route and model and len(registry.catalog.entries) == 1:
+        await resolve(job, route)
+    return model
 
 
 async def _answer(bulk: Job, route: Route | None, record: Any) -> bytes:

@@ -24,7 +24,7 @@ async def dispatch(job: Job, route: Route | None, body: bytes, *, invocation: bo
     """`route` is None on /invocations without `route=`. Only /invocations takes batches."""
     job.size = len(body)
     if route is not None and route.encoding is Encoding.RAW:
-        return pass_on(job, resolve(job, route), body)
+        return pass_on(job, await resolve(job, route), body)
     coding = job.headers.popall("Content-Encoding", [""])[-1]
     if coding or body.startswith(text.GZIP_MAGIC):
         body = await offload(limits.BODY_BYTES, text.inflate, body, coding)
@@ -51,7 +51,8 @@ async def _answer_file(
 ) -> Answer | None:
     if media_type.startswith("multipart/"):
         if route is not None:
-            return pass_on(job, resolve(job, route), body)
+            name = await offload(len(body), upload.model_of, body, job.headers["Content-Type"])
+            return pass_on(job, await resolve(job, route, name), body)
         job.reserve(len(body))  # The files are copied out of it.
         content_type = job.headers["Content-Type"]
         document = await offload(len(body), upload.from_form, body, content_type)
@@ -69,7 +70,7 @@ async def _answer_file(
         options = [multipart.Part(name, value.encode()) for name, value in parse_qsl(job.query)]
         return await read_images(job, upload.from_parts([*options, multipart.Part("image", body)]))
     if route is not None and route.api is Api.TRANSCRIPTION and real_type.startswith("audio/"):
-        target = resolve(job, route)
+        target = await resolve(job, route)
         form, content_type = multipart.build([multipart.file_part("file", body)])
         job.reserve(len(form))
         return pass_on(job, target, form, None, content_type)
@@ -109,5 +110,5 @@ async def _answer_json(job: Job, route: Route | None, value: Any, body: bytes) -
     if type(value) is dict:
         return await answer_document(job, route, value, body)
     if route is not None and route.encoding is Encoding.JSON and route.api is Api.OTHER:
-        return job.open(resolve(job, route), body)
+        return job.open(await resolve(job, route), body)
     raise GatewayError(400, "invalid_json", f"The body must be a JSON object such as {EXAMPLE}.")

@@ -3,7 +3,7 @@
 from contextlib import aclosing
 from dataclasses import replace
 
-from llama_gateway.api import engine_errors, fields
+from llama_gateway.api import defaults, engine_errors, fields
 from llama_gateway.api.body import documents, multipart
 from llama_gateway.api.job import JSON, Job, Target, own_reply
 from llama_gateway.api.media import attachments
@@ -25,6 +25,7 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
     if features.llama and (translation := APIS[target.route.api].translation):
         return await _forward_as_chat(job, target, document, translation)
     if target.route.encoding is Encoding.FORM:
+        defaults.fill(document, target.route, target.model.spec)
         form, content_type = await offload(job.size, multipart.from_json, document)
         job.reserve(len(form))
         return pass_on(job, target, form, None, content_type)
@@ -88,11 +89,14 @@ async def pass_on(
 def _adapt(
     target: Target, document: Document, body: bytes | None
 ) -> tuple[bool, list[attachments.Attachment]]:
-    spec, changed = APIS[target.route.api], False
-    if target.features.llama:
-        changed = fields.coerce_scalars(document) | spec.check(document, target)
-    elif not spec.has_media:
-        return False, []
+    spec, is_llama = APIS[target.route.api], target.features.llama
+
+    def mend(each: Document) -> bool:
+        return is_llama and (fields.coerce_scalars(each) | spec.check(each, target))
+
+    changed = defaults.fill(document, target.route, target.model.spec, mend) | mend(document)
+    if not (is_llama or spec.has_media):
+        return changed, []
     if not changed and body is not None:
         changed = documents.may_hide_url(body, document)
     return changed, attachments.find(document)

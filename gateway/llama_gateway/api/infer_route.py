@@ -4,7 +4,7 @@ from llama_gateway.api.forward import forward
 from llama_gateway.api.job import Job
 from llama_gateway.api.lmi import answer_inputs
 from llama_gateway.api.ocr import read_images
-from llama_gateway.api.table import resolve
+from llama_gateway.api.table import resolve, resolve_if_served
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Route
 from llama_gateway.serving.dialect import Document
@@ -24,6 +24,7 @@ async def answer_document(
     job: Job, route: Route | None, document: Document, body: bytes | None = None
 ) -> Answer:
     """Where the caller named no route, the document's keys decide."""
+    name = document.get("model")
     if route is None:
         key = _deciding_key(document)
         if key == "inputs":
@@ -31,9 +32,11 @@ async def answer_document(
         if key not in _PATHS:
             return await read_images(job, document)
         route = job.registry.route(_PATHS[key])
-        if key == "input" and _asks_for_a_response(document):
-            route = _generating_route(job) or route
-    return await forward(job, resolve(job, route), document, body)
+        # Where no model generates, such a field is only a spare column of a table to embed.
+        wants_response = key == "input" and _asks_for_a_response(document)
+        if wants_response and (target := await resolve_if_served(job, "/v1/responses", name)):
+            return await forward(job, target, document, body)
+    return await forward(job, await resolve(job, route, name), document, body)
 
 
 def _deciding_key(document: Document) -> str:
@@ -57,13 +60,6 @@ def _asks_for_a_response(document: Document) -> bool:
         case {"input": [{"role": _}, *_]} | {"text": dict()} | {"reasoning": dict()}:
             return True
     return any(map(document.get, _RESPONSES_KEYS)) or document.get("stream") is True
-
-
-def _generating_route(job: Job) -> Route | None:
-    """Where no model generates, such a field is only a spare column of a table to embed."""
-    route = job.registry.route("/v1/responses")
-    model = job.registry.model_for(route)
-    return route if model and model.features.generates else None
 
 
 def _has_documents(document: Document) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 import orjson
 from multidict import CIMultiDict
 
-from llama_gateway.api import engine_errors
+from llama_gateway.api import defaults, engine_errors
 from llama_gateway.api.body import documents
 from llama_gateway.api.demand import demand_of
 from llama_gateway.api.workers import offload
@@ -52,11 +52,6 @@ class Job:
     # The items of one batch share these, so that together they take at most a model's slots.
     slots: dict[Model, asyncio.Semaphore] | None = None
 
-    def target(self, model: Model, route: Route, dialect: Dialect) -> Target:
-        """The model is not unloaded until this request has ended."""
-        model.hold(self.request)
-        return Target(model, route, dialect)
-
     def reserve(self, size: int) -> None:
         """Count bytes that were inflated, fetched or converted. Raises if there is no room."""
         self.request.memory.reserve(size)
@@ -97,6 +92,10 @@ class Job:
         if content_type:
             self.headers["Content-Type"] = content_type
         model, route, features = target.model, target.route, target.features
+        # Every call passes here, so no way of asking gets round the cap.
+        if document and defaults.cap(document, route, model.spec.max_tokens, features):
+            body = orjson.dumps(document)
+            self.reserve(len(body))
         demand = _NO_DEMAND
         if route.queued and features.llama:
             demand = demand_of(target.dialect, document, features.context, features.image_tokens)

@@ -8,14 +8,14 @@ import orjson
 from multidict import CIMultiDict
 
 from llama_gateway import sse
-from llama_gateway.api import engine_errors
+from llama_gateway.api import defaults, engine_errors
 from llama_gateway.api.body import lines
 from llama_gateway.api.fields import convert
 from llama_gateway.api.forward import forward
 from llama_gateway.api.job import Job, Target, own_reply, width
-from llama_gateway.api.table import resolve
+from llama_gateway.api.table import resolve, resolve_if_served
 from llama_gateway.api.workers import all_in_order, offload
-from llama_gateway.errors import GatewayError, invalid
+from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Answer, Events, Head, Reply, read_whole
 
@@ -54,9 +54,10 @@ class Options:
 
 async def answer_inputs(job: Job, document: Document) -> Answer:
     prompts = await offload(job.size, prompts_of, document)
-    if embedder := _embedder(job, document):
+    if embedder := await _embedder(job, document):
         return await _embed(job, embedder, prompts)
-    target = resolve(job, job.registry.route("/completion"))
+    target = await resolve(job, job.registry.route("/completion"), document.get("model"))
+    defaults.fill(document, target.route, target.model.spec)  # `parameters` override these.
     options = options_of(document, tgi=job.settings.tgi_compat)
     if options.stream:
         if len(prompts) > 1:
@@ -78,19 +79,13 @@ async def answer_inputs(job: Job, document: Document) -> Answer:
     return own_reply(results if is_list or options.tgi else results[0])
 
 
-def _embedder(job: Job, document: Document) -> Target | None:
+async def _embedder(job: Job, document: Document) -> Target | None:
     """Hugging Face's embedding containers take `inputs` too, without `parameters`."""
     is_plain_list = isinstance(document["inputs"], list) and "parameters" not in document
-    if is_plain_list or _served(job, "/completion") is None:
-        return _served(job, "/v1/embeddings")
+    name = document.get("model")
+    if is_plain_list or await resolve_if_served(job, "/completion", name) is None:
+        return await resolve_if_served(job, "/v1/embeddings", name)
     return None
-
-
-def _served(job: Job, path: str) -> Target | None:
-    try:
-        return resolve(job, job.registry.route(path))
-    except GatewayError:
-        return None
 
 
 async def _embed(job: Job, target: Target, texts: list[str]) -> Reply:

@@ -1,10 +1,8 @@
 """/v1/models, with every model in it."""
 
-from typing import Any
-
 import orjson
 
-from llama_gateway.api.job import Job
+from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import PLAIN
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import passthrough
@@ -13,20 +11,26 @@ from llama_gateway.serving.types import Reply, json_reply, read_whole
 
 async def list_models(job: Job) -> Reply:
     """The default model is asked each time, because it decides whether the list needs a key."""
-    default = job.registry.default
-    reply = json_reply(b'{"object":"list","data":[]}')
+    registry, default = job.registry, job.registry.default
+    reply = json_reply(b'{"object":"list"}')
     if default:
-        target = job.target(default, passthrough("/v1/models", "GET"), PLAIN)
+        default.hold(job.request)
+        target = Target(default, passthrough("/v1/models", "GET"), PLAIN)
         reply = await read_whole(job.open(target, b"", content_type=None))
-    others = [model for model in job.registry.serving if model is not default]
-    if reply.status == 200 and others:
-        listing = orjson.loads(reply.body)
-        for model in others:
-            engine = model.replica.engine
-            own = engine.listing if engine else {"data": [_entry(model.name)]}
-            for name in ("data", "models"):
-                listing[name] = listing.get(name, []) + own.get(name, [])
-        reply.body = orjson.dumps(listing)
+    if reply.status != 200:
+        return reply
+    listing = orjson.loads(reply.body) | {"data": [], "models": []}
+    for name in registry.catalog.entries:
+        model = registry.ready(name)
+        own = model.replica.engine.listing if model and model.replica.engine else {}
+        names = registry.catalog.names_of(name)
+        entry = {"id": name, "object": "model", "created": 0, "owned_by": "llama-gateway"}
+        entry |= next(iter(own.get("data", ())), {})
+        # Two backends may serve files of one name, and each id has to lead to its own.
+        entry |= {"id": entry["id"] if entry["id"] in names else name, "aliases": names}
+        listing["data"].append(entry)
+        listing["models"] += own.get("models", ())
+    reply.body = orjson.dumps(listing)
     return reply
 
 
@@ -42,7 +46,3 @@ async def retrieve_model(job: Job, name: str) -> Reply:
     known = ", ".join(entry["id"] for entry in entries)
     message = f"There is no model {name[:200]!r}. This server has: {known}."
     raise GatewayError(404, "model_not_found", message, param="model")
-
-
-def _entry(name: str) -> dict[str, Any]:
-    return {"id": name, "object": "model", "created": 0, "owned_by": "llama-gateway"}

@@ -30,7 +30,7 @@ async def read_images(job: Job, document: Document) -> Reply:
     images = _images_of(document)
     options = await offload(job.size, _options_of, document)
     chosen = selection.read(document)
-    target = resolve(job, job.registry.route("/v1/chat/completions"))
+    target = await resolve(job, job.registry.route("/v1/chat/completions"), document.get("model"))
     if target.features.llama and not target.features.vision:
         message = f"OCR needs a model that reads images. {PROJECTOR_REMEDY}"
         raise GatewayError(501, "ocr_not_supported", message)

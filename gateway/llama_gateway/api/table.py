@@ -23,14 +23,49 @@ APIS: dict[Api, ApiSpec] = {
 }
 
 
-def resolve(job: Job, route: Route) -> Target:
-    """Choose the model for a route. A 501 says what to configure if none can serve it."""
-    spec, model = APIS[route.api], job.registry.model_for(route)
-    if model is None:
-        raise not_served(route.path, f"Load a model, or {ADD_BACKEND}")
-    if route.queued and model.features.llama and (remedy := spec.missing(model.features)):
+async def resolve(job: Job, route: Route, name: object = None) -> Target:
+    """Choose the model that `name`, a body's `model`, names, or else the route's default."""
+    catalog = job.registry.catalog
+    named = catalog.find(name)
+    backend = named or catalog.for_route(route)
+    if backend is None:
+        raise no_default(job, route, name)
+    if (model := await job.registry.acquire(backend, job.request)) is None:
+        return await resolve(job, route, name)  # It was removed while the request waited.
+    own = next((each for each in catalog.entries[backend].routes if each.path == route.path), None)
+    spec, features = APIS[route.api], model.features
+    if not model.spec.is_engine:
+        remedy = None if own else "Add that to its routes"
+    else:
+        remedy = spec.missing(features) if route.queued and features.llama else None
+    if remedy is None:
+        return Target(model, own or route, spec)
+    model.let_go(job.request)
+    if backend == catalog.for_route(route):
         raise not_served(route.path, remedy)
-    return job.target(model, route, spec)
+    if backend == catalog.default:  # Many clients send one name with every kind of request.
+        return await resolve(job, route)
+    message = f"The model '{backend}' cannot serve {route.path}. Name another, or none."
+    raise GatewayError(400, "wrong_model", message, param="model")
+
+
+async def resolve_if_served(job: Job, path: str, name: object) -> Target | None:
+    try:
+        return await resolve(job, job.registry.route(path), name)
+    except GatewayError as error:
+        if error.code not in ("route_not_served", "model_not_found", "wrong_model"):
+            raise
+        return None
+
+
+def no_default(job: Job, route: Route, name: object) -> GatewayError:
+    if not (known := ", ".join(job.registry.catalog.entries)):
+        return not_served(route.path, f"Load a model, or {ADD_BACKEND}")
+    missing = f"There is no model {name[:200]!r}" if name and isinstance(name, str) else ""
+    message = f"{missing or 'No model is named'}, and {route.path} has no default."
+    return GatewayError(
+        404, "model_not_found", f"{message} Set 'model' to one of: {known}.", param="model"
+    )
 
 
 def not_served(path: str, remedy: str) -> GatewayError:

@@ -116,7 +116,7 @@ class App:
         if authorized or endpoint.key is Key.NONE:
             return
         only_reads = http.method in SAFE_METHODS and not http.body_exists
-        is_default = registry.default and context.owner() is registry.default
+        is_default = registry.default and context.owner() == registry.default.name
         if not (endpoint.key is Key.ENGINE and only_reads and is_default):
             raise missing_key()
 

@@ -11,14 +11,13 @@ from multidict import CIMultiDict
 from llama_gateway.api import batch, models
 from llama_gateway.api.dispatch import dispatch
 from llama_gateway.api.invocations import for_sagemaker
-from llama_gateway.api.job import Job
+from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import PLAIN
 from llama_gateway.errors import BackendError, GatewayError, unavailable
 from llama_gateway.headers import end_to_end
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, Attributes, custom_attributes
 from llama_gateway.http.read_body import read_body
 from llama_gateway.routes import canonical_path, passthrough
-from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.types import Answer, Reply, json_reply
@@ -39,15 +38,15 @@ class Context:
     def attributes(self) -> Attributes:
         return custom_attributes(self.http.headers.get(CUSTOM_ATTRIBUTES, ""))
 
-    def owner(self) -> Model | None:
-        """The model for a path that the gateway only passes on.
+    def owner(self) -> str | None:
+        """The backend for a path that the gateway only passes on.
 
         A browser sends no key with a CORS preflight. The default engine answers such a one for
         any path, so that no other backend is reached without the key.
         """
         if self.http.method == "OPTIONS" and not self.request.authorized:
-            return self.registry.default
-        return self.registry.owner(self.path)
+            return self.registry.catalog.default
+        return self.registry.catalog.for_path(self.path)
 
     async def read(self) -> tuple[Job, bytes]:
         http, request, settings = self.http, self.request, self.settings
@@ -109,18 +108,17 @@ async def _retrieve_model(context: Context) -> Reply:
 
 async def _pass_through(context: Context) -> Answer:
     job, body = await context.read()
-    if (model := context.owner()) is None:
+    name = context.owner()
+    if name is None or not (model := await context.registry.acquire(name, context.request)):
         message = f"Nothing loaded serves {context.path[:200]!r}. /v1/models lists what is."
         raise GatewayError(404, "not_found", message)
     context.request.memory.check(0)  # Answers that wait for slow readers may fill the budget.
-    return job.open(
-        job.target(model, passthrough(context.path, job.method), PLAIN), body, None, None
-    )
+    return job.open(Target(model, passthrough(context.path, job.method), PLAIN), body, None, None)
 
 
 async def _slot_action(context: Context) -> Answer:
     """Where the engine's folder holds our saved prompts, answer as an engine without one does."""
-    model = context.registry.owner(context.path)
+    model = context.registry.ready(context.owner())
     if model and model.plan.engine and model.plan.engine.saves_prompts:
         message = "This server does not support slots action. Set SM_LLAMA_CPP_SLOT_SAVE_PATH."
         raise BackendError({"code": 501, "message": message, "type": "not_supported_error"})
@@ -170,7 +168,7 @@ ROUTINE = {path for each in ENDPOINTS for path in each.paths if each.routine}
 def find(method: str, path: str, registry: Registry) -> Endpoint:
     for each in ENDPOINTS:
         allowed = each.method in (method, ALL) or (each.method == ANY and method != "OPTIONS")
-        paths = registry.routes if each.paths is INFERENCE else each.paths
+        paths = registry.catalog.routes if each.paths is INFERENCE else each.paths
         if allowed and (path in paths or (each.below and path.startswith(each.below))):
             return each
     raise AssertionError("The last row matches every request.")
@@ -178,4 +176,4 @@ def find(method: str, path: str, registry: Registry) -> Endpoint:
 
 def label(path: str, registry: Registry) -> str:
     """The path for logs and metrics. Callers must not be able to create label values."""
-    return path if path in _NAMED or path in registry.routes else "other"
+    return path if path in _NAMED or path in registry.catalog.routes else "other"

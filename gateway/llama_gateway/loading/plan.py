@@ -49,14 +49,13 @@ def engine_specs(specs: Sequence[ModelSpec]) -> list[EngineSpec]:
 def plan_models(
     specs: Sequence[ModelSpec],
     engines: Sequence[ResolvedEngine],
-    loaded: Sequence[ModelPlan],
     machine: Machine,
     available: int | None,
     socket_path: Callable[[str], str],
     prompt_folder: str,
     gpus_promised: Mapping[str, int],
 ) -> list[ModelPlan]:
-    """Plan `specs` beside the models that are `loaded`. `engines` resolves their `engine_specs`."""
+    """Plan `specs` within the `available` memory. `engines` resolves their `engine_specs`."""
     ports = _free_ports()
     others = [_other_plan(spec, socket_path, ports) for spec in specs if not spec.is_engine]
     if available is not None:
@@ -65,15 +64,17 @@ def plan_models(
     sockets = [socket_path(spec.name) for spec in models]
     sized = plan_engines(engines, sockets, machine, available, prompt_folder, gpus_promised)
     plans = [*(_engine_plan(*pair) for pair in zip(models, sized, strict=True)), *others]
-    _check_one_owner_each([*loaded, *plans])
-    return plans
+    order = [spec.name for spec in specs]  # Of two that share a route, the first is its default.
+    return sorted(plans, key=lambda plan: order.index(plan.name))
 
 
 def _engine_arguments(spec: ModelSpec) -> tuple[str, ...]:
     if spec.model is None:
         return spec.arguments
     beside = spec.folder / spec.model
-    return (str(beside) if beside.exists() else spec.model, *spec.arguments)
+    model = str(beside) if beside.exists() else spec.model
+    # The main model's arguments may name a model too, and the last one counts.
+    return (*spec.arguments, "--model", model) if spec.is_default else (model, *spec.arguments)
 
 
 def _engine_plan(spec: ModelSpec, engine: EnginePlan) -> ModelPlan:
@@ -95,7 +96,7 @@ def _engine_routes(spec: ModelSpec, engine: EnginePlan) -> tuple[Route, ...]:
     if not paths and (engine.reranks or engine.embeds):
         paths = ("/v1/rerank",) if engine.reranks else ("/v1/embeddings",)
     known = [path for path, route in ROUTES.items() if route.api is not Api.MEDIA]
-    if not paths or set(paths).difference(known):
+    if set(paths).difference(known):
         raise StartupError(
             f"In LLAMA_GATEWAY_CONFIG, set the routes of [backends.{spec.name}] to some that "
             f"llama-server has: {', '.join(known)}."
@@ -157,14 +158,3 @@ def _free_ports() -> Iterator[int]:
             given.add(port)
             yield port
     raise StartupError("No port is free for a backend's command. Have it listen on {socket}.")
-
-
-def _check_one_owner_each(plans: Sequence[ModelPlan]) -> None:
-    owners: dict[str, str] = {}
-    for plan in plans:
-        for route in plan.routes:
-            if (first := owners.setdefault(route.path, plan.name)) != plan.name:
-                raise StartupError(
-                    f"In LLAMA_GATEWAY_CONFIG, both {first} and {plan.name} serve {route.path}. "
-                    "Give each route to one backend."
-                )

@@ -10,6 +10,7 @@ from llama_gateway.errors import GatewayError, shutting_down
 from llama_gateway.loading.plan import ModelPlan
 from llama_gateway.serving.adapter_scales import AdapterScales, sets_scales
 from llama_gateway.serving.budget import Budget
+from llama_gateway.serving.catalog import Entry
 from llama_gateway.serving.crashes import CrashHistory
 from llama_gateway.serving.in_flight import InFlight
 from llama_gateway.serving.prompts.sharing import SharedPrompts
@@ -41,6 +42,7 @@ class Model:
         budget: Budget,
         store: PromptStore,
         metrics: Metrics,
+        on_ready: Callable[[], None],
         on_trouble: Callable[["Model", Exception], None],
     ) -> None:
         """`on_trouble` is called when the replica that serves must be replaced."""
@@ -55,6 +57,7 @@ class Model:
         self._settings = settings
         self._budget = budget
         self._metrics = metrics
+        self._on_ready = on_ready
         self._on_trouble = on_trouble
         self._scales = AdapterScales()
         self._is_refusing = False
@@ -66,6 +69,12 @@ class Model:
     @property
     def plan(self) -> ModelPlan:
         return self.replica.plan
+
+    @property
+    def entry(self) -> Entry:
+        listed = self.replica.engine.listing.get("data", ()) if self.replica.engine else ()
+        names = [name for each in listed for name in (each["id"], *each.get("aliases", ()))]
+        return Entry(self.spec, self.plan.routes, tuple(names))
 
     @property
     def features(self) -> Features:
@@ -84,7 +93,10 @@ class Model:
 
     def hold(self, request: Request) -> None:
         self._requests.add(request)
-        request.on_end(self._requests.done)
+        request.on_end(self.let_go)
+
+    def let_go(self, request: Request) -> None:
+        self._requests.done(request)
 
     def refuse_if_stopped(self) -> None:
         """Answer 503 until a replica is ready, since that may be too long to wait."""
@@ -179,5 +191,6 @@ class Model:
             self._opened_for, self._is_refusing = replica, False
             self.prompts.engine_started()
             self.queue.open(self.prompts.capacity(replica))
+            self._on_ready()
         if replica.trouble:
             self._on_trouble(self, replica.trouble)

@@ -16,12 +16,14 @@ from llama_gateway.loading.plan import (
     unresolved_plan,
 )
 from llama_gateway.loading.report import memory_report
-from llama_gateway.routes import ROUTES, Route
+from llama_gateway.routes import Route
 from llama_gateway.serving.budget import Budget
+from llama_gateway.serving.catalog import Catalog
 from llama_gateway.serving.model import Model, ModelState
 from llama_gateway.serving.prompts.store import PromptStore
 from llama_gateway.serving.recovery import Recovery
 from llama_gateway.serving.replica import Replica
+from llama_gateway.serving.request import Request
 from llama_gateway.serving.surroundings import PROMPT_FOLDER
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.metrics import Metrics
@@ -46,9 +48,8 @@ class Registry:
         self.store = PromptStore(self.prompt_folder, self.budget)
         metrics.prompt_bytes.set_function(lambda: self.store.size)
         self.models: dict[str, Model] = {}  # These are loading or ready.
-        self.serving: list[Model] = []  # These are ready.
+        self.catalog = Catalog()
         self.default: Model | None = None  # It serves the routes that no other model declares.
-        self.routes: dict[str, Route] = dict(ROUTES)
         self.keys: Sequence[str] = ()  # They still apply after their model is unloaded.
         # This is set once a model that is not optional has spent its restarts.
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
@@ -56,7 +57,6 @@ class Registry:
         self._machine = machine
         self.metrics = metrics
         self._socket_path = socket_paths(socket_folder)
-        self._owners: dict[str, Model] = {}
         self._draining: set[Model] = set()
         self._recoveries: dict[Model, Recovery] = {}
 
@@ -102,9 +102,9 @@ class Registry:
         except BaseException:
             await asyncio.gather(*(self._retire(*each) for each in added.items()))
             raise
-        old = {model: model.switch_to(replica) for model, replica in new.items()}
         for model in new:
             model.spec = spec_of[model.name]
+        old = {model: model.switch_to(replica) for model, replica in new.items()}
         self._index()
         await asyncio.gather(*(self._retire(m, r) for m, r in old.items() if r is not m.replica))
 
@@ -127,19 +127,22 @@ class Registry:
         return await asyncio.gather(*(model.snapshot() for model in self.models.values()))
 
     def route(self, path: str) -> Route:
-        if (route := self.routes.get(path)) is None:
-            message = f"{path[:200]!r} is not a route. Use one of: {', '.join(self.routes)}."
+        if (route := self.catalog.routes.get(path)) is None:
+            message = (
+                f"{path[:200]!r} is not a route. Use one of: {', '.join(self.catalog.routes)}."
+            )
             raise GatewayError(400, "unknown_route", message)
         return route
 
-    def model_for(self, route: Route) -> Model | None:
-        """The model for an inference route."""
-        return self._owners.get(route.path, self.default)
+    def ready(self, name: str | None) -> Model | None:
+        model = self.models.get(name) if name else None
+        return model if model and model.state is ModelState.READY else None
 
-    def owner(self, path: str) -> Model | None:
-        """The model for any other path. It owns those below its routes, such as /v1/videos/ID."""
-        above = [each for each in self._owners if f"{path}/".startswith(f"{each}/")]
-        return self._owners[max(above, key=len)] if above else self.default
+    async def acquire(self, name: str, request: Request) -> Model | None:
+        """The model of a catalog entry, which is not unloaded until the request has ended."""
+        if model := self.ready(name):
+            model.hold(request)
+        return model
 
     async def _resolve(self, specs: Sequence[ModelSpec]) -> dict[str, ResolvedEngine]:
         wanted = await asyncio.to_thread(engine_specs, specs)  # This looks at the disk.
@@ -152,7 +155,7 @@ class Registry:
         staying = [model.plan for model in self.models.values() if model.name not in names]
         in_order = [engines[spec.name] for spec in specs if spec.is_engine]
         plans = plan_models(
-            *(specs, in_order, staying, self._machine, self.budget.available),
+            *(specs, in_order, self._machine, self.budget.available),
             *(self._socket_path, str(self.prompt_folder), self.budget.gpus_promised),
         )
         for line in memory_report(self._machine, self.budget.set_aside, [*staying, *plans]):
@@ -163,7 +166,8 @@ class Registry:
         if model := self.models.get(plan.name):
             return model, model.add_replica(plan)
         new = Model(
-            spec, plan, self._settings, self.budget, self.store, self.metrics, self._on_trouble
+            *(spec, plan, self._settings, self.budget, self.store, self.metrics),
+            *(self._index, self._on_trouble),
         )
         self.models[plan.name] = new
         self._recoveries[new] = Recovery(new, lambda: self.load([new.spec], may_pause=True))
@@ -198,10 +202,8 @@ class Registry:
 
     def _index(self) -> None:
         models = self.models.values()
-        self.serving = ready = [model for model in models if model.state is ModelState.READY]
-        self._owners = {route.path: model for model in ready for route in model.plan.routes}
-        self.routes = ROUTES | {route.path: route for each in ready for route in each.plan.routes}
-        self.default = next((model for model in ready if model.plan.is_default), None)
+        self.catalog = Catalog([model.entry for model in models if self.ready(model.name)])
+        self.default = self.ready(self.catalog.default)
         for model in models:  # /metrics is served while models load, so it needs the keys then.
             if model.plan.is_default and model.plan.engine:
                 self.keys = model.plan.engine.api_keys

@@ -12,8 +12,10 @@ from multidict import CIMultiDict
 from llama_gateway.api.dispatch import dispatch
 from llama_gateway.api.invocations import for_sagemaker
 from llama_gateway.api.job import JSON, Job
+from llama_gateway.config import ModelSpec
 from llama_gateway.routes import ROUTES, Api
 from llama_gateway.serving.budget import Budget, Lease
+from llama_gateway.serving.catalog import Catalog, Entry
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.types import Features, Reply, read_whole
 from llama_gateway.settings import Settings
@@ -46,6 +48,7 @@ class Recorder:
     calls: list = field(default_factory=list)
     budget: Budget = field(default_factory=lambda: Budget(None))
     name: str = "main"
+    spec: ModelSpec = field(default_factory=lambda: ModelSpec("main", is_default=True))
     running: int = 0
     most_running: int = 0
 
@@ -60,15 +63,27 @@ class Recorder:
     def route(self, path):
         return ROUTES[path]
 
-    def model_for(self, route):
+    @property
+    def catalog(self):
         """Like a real gateway, it has a model that is able to serve each route."""
-        if route.api is Api.MEDIA:
+        apis = {"media": [Api.MEDIA], "vectors": [Api.EMBEDDING, Api.RERANK]}
+        others = (
+            Entry(ModelSpec(name), tuple(each for each in ROUTES.values() if each.api in own))
+            for name, own in apis.items()
+        )
+        return Catalog([Entry(self.spec), *others])
+
+    def ready(self, name):
+        if name == "media":
             return _Other(self, Features(self.known.slots))
-        if route.api in (Api.EMBEDDING, Api.RERANK):
+        if name == "vectors":
             return _Other(self, replace(self.known, embeds=True, reranks=True))
         return self
 
-    def hold(self, request):
+    async def acquire(self, name, request):
+        return self.ready(name)
+
+    def let_go(self, request):
         pass
 
     def check_room(self):
@@ -107,7 +122,8 @@ class Recorder:
 
 class _Other:
     def __init__(self, recorder, features):
-        self.open, self.hold, self.check_room = recorder.open, recorder.hold, recorder.check_room
+        self.open, self.check_room = recorder.open, recorder.check_room
+        self.spec, self.let_go = recorder.spec, recorder.let_go
         self.features = features
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from email.parser import BytesHeaderParser
 from email.utils import collapse_rfc2231_value
 from typing import Any
@@ -22,6 +23,15 @@ def from_form(body: bytes, content_type: str) -> Document:
     """The result is empty if the form holds nothing for OCR."""
     parts = list(split(body, content_type))
     return from_parts(parts) if any(map(_is_image, parts)) else {}
+
+
+def model_of(body: bytes, content_type: str) -> str | None:
+    """The form's `model`. Whether a damaged form can be used is left to its backend."""
+    with suppress(GatewayError):
+        for part in split(body, content_type):
+            if part.name == "model":
+                return part.content.decode("utf-8-sig", errors="replace")
+    return None
 
 
 def from_parts(parts: Iterable[Part]) -> Document:

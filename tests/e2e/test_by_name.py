@@ -1,0 +1,115 @@
+"""Two chat models and an embedder behind one gateway, chosen by name on the real engine."""
+
+import json
+
+import pytest
+
+from llama_gateway.api.body import multipart
+from tests.support.gateway import running_gateway
+from tests.support.random_models import sliding_window_model
+from tests.support.real_models import chat_model, embedding_model
+
+CHAT = "/v1/chat/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}]}
+SMALL = "--ctx-size 512 --parallel 2 --threads 1"
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory):
+    config = tmp_path_factory.mktemp("named") / "gateway.toml"
+    config.write_text(f"""
+[backends.main]
+aliases = ["gpt-4o-mini"]
+defaults = {{ temperature = 0, max_tokens = 2, system = "Talk like a pirate." }}
+max_tokens = 3
+
+[backends.second]
+model = '{sliding_window_model()}'
+arguments = "{SMALL} --alias other"
+aliases = ["acme/second"]
+max_tokens = 4
+
+[backends.vectors]
+model = '{embedding_model()}'
+arguments = "--threads 1 --alias embedder"
+""")
+    env = {"LLAMA_GATEWAY_CONFIG": str(config)}
+    with running_gateway(chat_model(), f"{SMALL} --alias first", env=env) as running:
+        yield running
+
+
+@pytest.mark.parametrize(
+    ("name", "answers"),
+    [
+        *((name, "other") for name in ("second", "acme/second", "other", " Second")),
+        *((name, "first") for name in ("main", "gpt-4o-mini", "", None, "../stranger", 7)),
+    ],
+)
+def test_the_name_picks_the_model(gateway, name, answers):
+    answer = gateway.post(CHAT, HELLO | {"model": name, "max_tokens": 1}).json()
+    assert answer["model"] == answers
+    assert b"stranger" not in gateway.get("/metrics").body
+
+
+def test_each_listed_id_leads_to_its_model(gateway):
+    listed = gateway.get("/v1/models").json()["data"]
+    assert [each["id"] for each in listed] == ["first", "other", "embedder"]
+    assert gateway.get("/v1/models/acme/second").json()["id"] == "other"
+
+
+def test_each_record_of_a_batch_names_its_own(gateway):
+    records = [HELLO | {"model": "second"}, HELLO, {"input": "a", "model": "vectors"}]
+    records.append({"url": CHAT, "body": HELLO | {"model": "second"}})
+    *plain, wrapped = gateway.post("/invocations", records).json()
+    models = [each["model"] for each in (*plain, wrapped["response"]["body"])]
+    assert models == ["other", "first", "vectors", "other"]
+
+
+def test_a_model_that_cannot_serve_the_route_is_refused_unless_it_is_the_main_one(gateway):
+    refusal = gateway.post(CHAT, HELLO | {"model": "vectors"})
+    assert (refusal.status, refusal.json()["error"]["code"]) == (400, "wrong_model")
+    vectors = gateway.post("/v1/embeddings", {"input": "a", "model": "first"})
+    assert (vectors.status, len(vectors.json()["data"])) == (200, 1)
+
+
+def test_a_form_names_its_model(gateway):
+    parts = [multipart.file_part("file", b"RIFF\0\0\0\0WAVE"), multipart.Part("model", b"second")]
+    form, content_type = multipart.build(parts)
+    refusal = gateway.post("/v1/audio/transcriptions", form, {"Content-Type": content_type})
+    assert "'second' cannot serve" in refusal.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        (CHAT, HELLO),
+        (CHAT, HELLO | {"max_tokens": None, "n_predict": -1}),
+        (CHAT, HELLO | {"max_completion_tokens": "99"}),
+        ("/v1/completions", {"prompt": "a", "max_tokens": 99}),
+        ("/completion", {"prompt": "a", "n_predict": 99}),
+        ("/v1/responses", {"input": "a", "max_output_tokens": 99}),
+        ("/v1/messages", HELLO | {"max_tokens": 99}),
+        ("/invocations", {"inputs": "a", "parameters": {"max_new_tokens": 99}}),
+    ],
+)
+def test_no_spelling_gets_past_the_cap(gateway, path, body):
+    def generated():
+        return gateway.metric("llama_gateway_generation_tokens_total", backend="second")
+
+    before = generated()
+    assert gateway.post(path, body | {"model": "second"}).status == 200
+    assert generated() - before == 4
+
+
+def test_defaults_fill_only_what_the_caller_left_out(gateway):
+    def prompt(*messages):
+        body = {"messages": [*messages, *HELLO["messages"]]}
+        return json.dumps(gateway.post("/apply-template", body).json())
+
+    def length(**fields):
+        answer = gateway.post(CHAT, HELLO | {"ignore_eos": True} | fields).json()
+        return answer["usage"]["completion_tokens"]
+
+    assert "pirate" in prompt()
+    assert "pirate" not in prompt({"role": "System", "content": "Be brief."})
+    assert [length(), length(max_completion_tokens=1), length(max_tokens=9)] == [2, 1, 3]
