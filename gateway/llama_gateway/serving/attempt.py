@@ -120,6 +120,8 @@ class Attempt:
 
     def close(self) -> None:
         self.replica.end(self._transfer)
+        if self._reader:
+            self._reader.close()
 
     async def _next_events(self, reader: EventReader) -> bytes:
         transcript = self._transcript

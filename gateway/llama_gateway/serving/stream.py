@@ -36,6 +36,10 @@ class EventReader:
         self._usages: dict[int, Usage] = {}
         self._choice = 0
 
+    def close(self) -> None:
+        """Forget the owner. That cycle would keep a request's body until garbage is collected."""
+        self._on_progress = lambda tokens: None
+
     async def next(self) -> bytes:
         """The next whole events, or nothing at the end. An error event raises BackendError."""
         events = b""

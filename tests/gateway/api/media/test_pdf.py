@@ -21,7 +21,8 @@ CHAT = "/v1/chat/completions"
 
 
 def readers():
-    return [each for each in psutil.Process().children() if "pdf_worker" in "".join(each.cmdline())]
+    children = psutil.Process().children()  # as_dict allows for a zombie, which has no command.
+    return [each for each in children if "pdf_worker" in str(each.as_dict(["cmdline"]))]
 
 
 @pytest.fixture(autouse=True)
