@@ -10,7 +10,7 @@ run: $(RUNTIME)
 	exec $(BIN)/llama-gateway serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 test: $(DEV)
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 check: $(DEV)
 	$(BIN)/ruff check .

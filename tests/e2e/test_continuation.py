@@ -5,6 +5,7 @@ import json
 import openai
 import pytest
 
+from llama_gateway.tools.sagemaker.stream import text_of
 from tests.e2e.test_reassembly import REQUIRED, TEMPLATE, TOOLS
 from tests.support.cutting_engine import gateway_with_cuts
 from tests.support.real_models import chat_model
@@ -105,6 +106,21 @@ def test_reasoning_continues_as_reasoning(gateway):
     body |= {"continue_final_message": "reasoning_content", "add_generation_prompt": False}
     stream = send(gateway, CHAT, body, '"5"')
     assert (joined(stream, "reasoning_content"), joined(stream, "content")) == (" 4, 5, 6,", "")
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/messages", FRANCE | {"max_tokens": 6}),
+        ("/v1/responses", {"input": FRANCE["messages"], "max_output_tokens": 6}),
+    ],
+)
+def test_a_translated_stream_continues(gateway, path, body):
+    body = body | {"stream": True, "temperature": 0}
+    unbroken, broken = send(gateway, path, body), send(gateway, path, body, " capital")
+    assert [each["type"] for each in broken.records] == [each["type"] for each in unbroken.records]
+    assert "".join(map(text_of, broken.records)) == "The capital of France is Paris"
+    assert broken.whole and broken.raw.count(b'"output_tokens":6') == 1
 
 
 def test_an_lmi_stream_continues(gateway):

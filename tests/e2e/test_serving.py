@@ -200,16 +200,18 @@ def test_prompts_that_fit_alone_do_not_overflow_a_shared_cache():
         assert (too_long.status, too_long.json()["error"]["n_ctx"]) == (400, 512)
 
 
-def test_answers_that_outgrow_a_shared_cache_are_run_again():
+def test_an_answer_that_outgrows_a_shared_cache_is_paused_and_continued():
     def complete(prompt):
-        return gateway.post("/v1/completions", {"prompt": prompt, "ignore_eos": True})
+        body = {"prompt": prompt, "ignore_eos": True, "stream": True}
+        return finish(gateway.send("POST", "/v1/completions", body))
 
     # Each answer is expected to take 256 tokens, with which both would fit, and takes 300.
     arguments = ("-c", 768, "-np", 2, "--kv-unified", "--n-predict", 300, *TWO_THREADS)
     with running_gateway(chat_model(), *arguments) as gateway, ThreadPoolExecutor(2) as pool:
         answers = list(pool.map(complete, [" one" * 115, " two" * 115]))
-        assert [each.json()["usage"]["completion_tokens"] for each in answers] == [300, 300]
-        assert gateway.metric("llama_gateway_replays_total", reason="overflow") == 2
+        assert [each.records[-1]["usage"]["completion_tokens"] for each in answers] == [300, 300]
+        assert gateway.metric("llama_gateway_replays_total", reason="paused") >= 1
+        assert gateway.metric("llama_gateway_replays_total", reason="overflow") == 0
 
 
 def test_questions_on_a_shared_document_prefill_it_once():

@@ -17,7 +17,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = str(Path(sys.executable).with_name("llama-gateway"))
-TWO_THREADS = ("--threads", min(2, os.cpu_count() or 1))  # for the tests that compute the most
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+TWO_THREADS = ("--threads", min(2, _CORES))  # For the tests that compute the most.
 _SETTINGS = ("SM_LLAMA", "LLAMA_ARG_", "LLAMA_API_KEY", "SAGEMAKER_", "HF_MODEL_ID")
 
 
