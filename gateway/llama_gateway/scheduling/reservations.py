@@ -30,7 +30,7 @@ def first_reservation(grant: Grant, capacity: Capacity, longest_answer: int) -> 
     if answer is None:
         watched = grant.ticket.reports_progress
         answer = max(_UNKNOWN_ANSWER, longest_answer) if watched else capacity.context
-        answer = max(answer, grant.ticket.least_answer)
+    answer = max(answer, grant.ticket.least_answer)
     return min(demand.prompt + answer * demand.slots, _most(grant, capacity))
 
 

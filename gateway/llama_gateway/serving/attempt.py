@@ -146,7 +146,7 @@ class Attempt:
         if id_slot is not None:
             members["id_slot"] = id_slot
         streams = self._assembly or (call.streams and call.dialect.extensible)
-        if streams and call.demand.prompt > _LONG_PROMPT_TOKENS:
+        if streams and call.demand.prompt + self.earlier_tokens > _LONG_PROMPT_TOKENS:
             # With an event after each batch of the prompt, the engine notices a caller who left.
             members["return_progress"] = True
         return members

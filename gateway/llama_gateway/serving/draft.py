@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import orjson
 
+from llama_gateway.scheduling.types import Demand
 from llama_gateway.serving.dialect import Assembly, Transcript
 from llama_gateway.serving.types import Call, Features
 
@@ -15,6 +16,7 @@ class Draft:
         self.transcript: Transcript | None = None
         self.earlier_tokens = 0  # Those that earlier attempts made.
         self._original = call
+        self._left: int | None = None  # The most tokens that it may still get.
         if on_engine and call.route.queued and call.document is not None:
             self.assembly = call.dialect.assemble(call.document) if may_assemble else None
             if (self.assembly or call.streams) and call.demand.slots == 1:
@@ -23,6 +25,12 @@ class Draft:
     @property
     def has_grown(self) -> bool:
         return self.transcript is not None and self.transcript.tokens > self.earlier_tokens
+
+    def remaining(self, demand: Demand) -> Demand:
+        """The tokens so far have become part of the prompt."""
+        if not self.earlier_tokens:
+            return demand
+        return replace(demand, prompt=demand.prompt + self.earlier_tokens, limit=self._left)
 
     def resume(self, features: Features) -> bool:
         """Make `call` ask for the rest of the answer. False means that no call can."""
@@ -34,11 +42,8 @@ class Draft:
         if document is None:
             return False
         if tokens:
-            left = limit and max(1, limit - tokens)
-            demand = replace(call.demand, prompt=call.demand.prompt + tokens, limit=left)
             body = orjson.dumps(document)
-            self.call = replace(
-                call, body=body, document=document, demand=demand, continues=call.body
-            )
+            self.call = replace(call, body=body, document=document, continues=call.body)
+            self._left = limit and max(1, limit - tokens)
         self.earlier_tokens = tokens
         return True

@@ -4,22 +4,16 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Awaitable
-from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 from llama_gateway import sse
 from llama_gateway.errors import deadline_exceeded, unavailable
-from llama_gateway.scheduling.grant import Grant
-from llama_gateway.scheduling.reservations import fit
-from llama_gateway.scheduling.types import Demand, Outcome, Ticket
+from llama_gateway.scheduling.types import Outcome
+from llama_gateway.serving.admission import Admission, Source
 from llama_gateway.serving.attempt import Attempt
-from llama_gateway.serving.crashes import CrashHistory, Failure, retry_pause
+from llama_gateway.serving.crashes import Failure, retry_pause
 from llama_gateway.serving.draft import Draft
-from llama_gateway.serving.prompts.recent import Prompt
-from llama_gateway.serving.prompts.sharing import SharedPrompts
-from llama_gateway.serving.queue import Queue
-from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.transfer import AttemptError
 from llama_gateway.serving.types import Call, Events, Head, KeepAlive, Reply
@@ -27,19 +21,6 @@ from llama_gateway.serving.usage import Usage
 from llama_gateway.telemetry.metrics import Metrics
 
 Result = TypeVar("Result")
-
-_COUNT_SECONDS = 3
-_LEAST_ROOM = 256  # After an overflow, twice this many tokens are reserved at least.
-
-
-class Source(Protocol):
-    """What the loop needs of its model. The replica can change between two attempts."""
-
-    name: str
-    queue: Queue
-    crashes: CrashHistory
-    prompts: SharedPrompts
-    replica: Replica
 
 
 class _SaveFirstError(Exception):
@@ -53,22 +34,15 @@ class RetryLoop:
         self._request = request
         self._metrics = metrics
         self._observe_gap = metrics.of(metrics.token_gap, model.name).observe
-        self._arrived = time.monotonic()
         self._deadline = request.deadline if call.route.queued else None
+        self._admission = Admission(model, call, request, metrics)
         self._draft = Draft(call, on_engine=model.replica.engine is not None)
+        self._attempt: Attempt | None = None
         self._failures: Counter[Failure] = Counter()  # Since the answer last grew.
         self._last_error: AttemptError | None = None
-        self._prompt: Prompt | None = None
         self._restarts = model.crashes.restarts
-        self._may_assemble = True
-        self._least_answer = 0
-        self._pause = 0.0
+        self._files = model.replica.files  # Those of the model that wrote the draft.
         self._delivered = False  # The caller has part of the answer.
-        # The current attempt holds a grant or, if it needs no slot, one of the spare connections.
-        self._attempt: Attempt | None = None
-        self._grant: Grant | None = None
-        self._spare_connections: asyncio.Semaphore | None = None
-        self._submitted = 0.0
 
     async def events(self) -> Events:
         held = 0
@@ -77,8 +51,6 @@ class RetryLoop:
                 try:
                     attempt, head = await self._before_deadline(self._start())
                     if isinstance(head, Reply):
-                        if self._last_error and self._delivered:  # It refused to continue.
-                            raise self._last_error.error
                         # A slow reader of a whole answer holds memory, but no slot. The slot is
                         # released just after the write, so that the caller does not wait for it.
                         asyncio.get_running_loop().call_soon(self._release)
@@ -90,7 +62,7 @@ class RetryLoop:
                         yield KeepAlive(head, part)
                         part = await self._before_deadline(attempt.read())
                     if not self._delivered:
-                        self._delivered = True
+                        self._delivered, self._deadline = True, None
                         yield head
                     while part:
                         yield part
@@ -101,110 +73,56 @@ class RetryLoop:
                 except AttemptError as error:
                     self._prepare_retry(error)
         except asyncio.CancelledError:
-            left_empty_handed = not (self._delivered or self._call.bulk)
-            self._release(abandoned=left_empty_handed)
+            self._release(abandoned=not (self._delivered or self._call.bulk))
             raise
         finally:
             self._release()
             self._request.memory.count(-held)
 
     async def _start(self) -> tuple[Attempt, Reply | Head]:
-        model, draft = self._model, self._draft
-        if self._grant is None:
-            if self._pause:
-                await asyncio.sleep(self._pause)
-            await self._admit(await self._measure(draft.call))
-            await self._fill_slot()
-        self._attempt = Attempt(
-            model.replica, draft, self._deadline, self._on_tokens, self._on_prefill
+        admission, error = self._admission, self._last_error
+        if admission.grant is None:  # After its slot was saved, it still has its grant.
+            if error:
+                await asyncio.sleep(retry_pause(error.failure, self._failures[error.failure]))
+            await admission.acquire(self._draft, self._deadline, is_replay=error is not None)
+        replica = self._model.replica
+        if error and self._draft.earlier_tokens and replica.files != self._files:
+            self._begin_again(error)  # Another model must not finish this one's answer.
+        self._files = replica.files
+        self._attempt = attempt = Attempt(
+            replica, self._draft, self._deadline, self._on_tokens, admission.on_prefill
         )
-        id_slot = self._grant.id_slot if self._grant else None
-        return self._attempt, await self._attempt.start(id_slot)
-
-    async def _fill_slot(self) -> None:
-        model, grant, tokens = self._model, self._grant, 0
-        if grant and self._prompt:
-            tokens = await model.prompts.prepare(self._prompt, self._call, grant, model.replica)
-        if grant:
-            model.queue.scheduler.restored(grant, tokens)
+        head = await attempt.start(admission.grant.id_slot if admission.grant else None)
+        is_refusal = isinstance(head, Reply) and head.status != 200
+        if error and is_refusal and (self._delivered or self._draft.earlier_tokens):
+            self._begin_again(error)
+            self._release(replayed=True)
+            return await self._start()
+        return attempt, head
 
     async def _save_slot(self) -> None:
-        attempt, grant, prompt, model = self._attempt, self._grant, self._prompt, self._model
-        assert attempt and grant and prompt
-        attempt.close()
+        assert self._attempt is not None
+        self._attempt.close()
         if self._draft.transcript:
-            self._draft.transcript.prefilled(attempt.first_timings)
-        await model.prompts.save(prompt, self._call, grant, attempt.replica)
-
-    async def _measure(self, call: Call) -> Demand:
-        """Fit the demand to the engine. In a shared cache, an estimated prompt could overflow."""
-        replica = self._model.replica
-        if not (replica.engine and call.route.queued and call.dialect.generates):
-            return call.demand
-        capacity = self._model.queue.scheduler.capacity
-        demand, counted = call.demand, False
-        if capacity.shared_tokens:
-            if self._last_error:  # Only an engine that is up can count.
-                await self._model.queue.until_open()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_COUNT_SECONDS), replica.spare_connections:
-                    demand, counted = await replica.engine.count_prompt(call)
-        return fit(demand, capacity, counted=counted)
-
-    async def _admit(self, demand: Demand) -> None:
-        model, call, now = self._model, self._call, time.monotonic()
-        is_replay = self._last_error is not None
-        isolation = model.crashes.isolation(call.body, now, is_replay=is_replay)
-        if not call.route.queued:
-            await model.queue.until_open()
-            spare_connections = model.replica.spare_connections
-            await spare_connections.acquire()
-            self._spare_connections = spare_connections
-            return
-        if call.dialect.generates and model.replica.engine:
-            self._prompt = self._prompt or model.prompts.notice(call)
-            model.queue.adjust(model.prompts.capacity(model.replica))
-        ticket = Ticket(
-            demand,
-            self._arrived,
-            None if self._delivered else self._deadline,
-            streaming=call.streams,
-            reports_progress=call.streams or self._draft.assembly is not None,
-            bulk=call.bulk,
-            accepted=call.bulk or is_replay,
-            isolation=isolation,
-            least_answer=self._least_answer,
-            caller=self._request.key or call.user,
-            stored=model.prompts.stored(self._prompt, model.replica) if self._prompt else 0,
-        )
-        self._request.waited(0)  # A request that is refused at once still went to the queue.
-        self._submitted, self._grant = now, model.queue.submit(ticket)
-        await model.queue.until_started(self._grant)
-        self._metrics.of(self._metrics.queue_wait, model.name).observe(time.monotonic() - now)
+            self._draft.transcript.prefilled(self._attempt.first_timings)
+        await self._admission.save_slot(self._attempt.replica)
 
     def _release(self, *, abandoned: bool = False, replayed: bool = False) -> Usage:
-        """End the attempt, if there is one, and give back its slot."""
-        attempt, grant, spare_connections = self._attempt, self._grant, self._spare_connections
-        self._attempt = self._grant = self._spare_connections = None
-        earlier = attempt.earlier_tokens if attempt else 0
-        usage = attempt.usage if attempt else Usage()
+        """End the attempt, if there is one, and give back its slot. Returns what it used."""
+        attempt, self._attempt = self._attempt, None
+        outcome, usage = Outcome.CANCELLED, Usage()
         if attempt:
             attempt.close()
-        if self._prompt:
-            self._model.prompts.finish(self._prompt)
-        if spare_connections:
-            spare_connections.release()
-        if grant:
-            outcome = attempt.outcome if attempt else Outcome.CANCELLED
-            if outcome is Outcome.CANCELLED and abandoned:
-                outcome = Outcome.ABANDONED
-            elif outcome is Outcome.FINISHED:
-                self._model.crashes.clear(self._call.body)
-            self._request.waited((grant.started or time.monotonic()) - self._submitted)
-            own = replace(usage, generated=usage.generated - earlier) if earlier else usage
-            self._model.queue.release(grant, outcome, own)
-            if attempt:  # The caller's tokens are those of the answer that it got.
+            outcome, usage = attempt.outcome, attempt.usage
+            if self._call.route.queued:  # The caller's tokens are those of the answer that it got.
                 self._request.used(Usage() if replayed else usage, attempt.first_token)
+            if attempt.earlier_tokens:
+                usage = replace(usage, generated=usage.generated - attempt.earlier_tokens)
+        if outcome is Outcome.FINISHED:
+            self._model.crashes.clear(self._call.body)
+        elif outcome is Outcome.CANCELLED and abandoned:
+            outcome = Outcome.ABANDONED
+        self._admission.release(outcome, usage)
         return usage
 
     def _prepare_retry(self, error: AttemptError) -> None:
@@ -221,24 +139,24 @@ class RetryLoop:
             self._request.crashed()
         if not crashes.may_retry(call.route, call.body, failure, self._failures[failure]):
             raise error.error from None
-        features = self._model.replica.features
-        if failure is Failure.INEXACT or not self._draft.resume(features):
-            if self._delivered:
-                raise error.error from None
-            self._may_assemble &= failure is not Failure.INEXACT
-            self._draft = Draft(call, on_engine=features.llama, may_assemble=self._may_assemble)
+        if failure is Failure.INEXACT or not self._draft.resume(self._model.replica.features):
+            self._begin_again(error)
         usage = self._release(replayed=True)
-        if failure in (Failure.OVERFLOW, Failure.PAUSED):
-            # It first gets room to grow, and then the whole cache.
-            doubled = 2 * max(usage.generated, _LEAST_ROOM)
-            whole = self._model.queue.scheduler.capacity.context
-            self._least_answer = doubled if self._failures[failure] == 1 else whole
-        self._pause = retry_pause(failure, self._failures[failure])
+        starts_over = failure is Failure.PAUSED and not self._draft.earlier_tokens
+        if failure is Failure.OVERFLOW or starts_over:
+            self._admission.overflowed(usage.generated, again=self._failures[failure] > 1)
         if failure is not Failure.UNSENT:
             self._metrics.replays.labels(self._model.name, failure).inc()
 
+    def _begin_again(self, error: AttemptError) -> None:
+        if self._delivered:
+            raise error.error from None
+        may_assemble = self._draft.assembly is not None and error.failure is not Failure.INEXACT
+        on_engine = self._model.replica.engine is not None
+        self._draft = Draft(self._call, on_engine=on_engine, may_assemble=may_assemble)
+
     async def _before_deadline(self, step: Awaitable[Result]) -> Result:
-        if self._deadline is None or self._delivered:
+        if self._deadline is None:
             return await step
         try:
             async with asyncio.timeout(self._deadline - time.monotonic()):
@@ -248,20 +166,14 @@ class RetryLoop:
                 raise self._model.queue.scheduler.too_late() from None
             raise deadline_exceeded() from None
 
-    def _on_prefill(self, cached: float, done: float) -> None:
-        if self._grant:
-            self._model.queue.scheduler.prefilled(self._grant, cached, done)
-
     def _on_tokens(self, tokens: int, seconds: float | None) -> None:
-        model, attempt, grant = self._model, self._attempt, self._grant
+        attempt = self._attempt
         if seconds is not None:
             for _ in range(tokens):  # Tokens that arrive together share the gap equally.
                 self._observe_gap(seconds / tokens)
-        elif attempt and (prompt := self._prompt):
-            save_first = model.prompts.prefilled(prompt, attempt.first_timings, attempt.replica)
-            if save_first:
-                raise _SaveFirstError
-        if grant and not model.queue.scheduler.progress(grant, tokens):
+        elif attempt and self._admission.on_first_token(attempt.first_timings, attempt.replica):
+            raise _SaveFirstError
+        if not self._admission.on_tokens(tokens):
             message = (
                 "This answer has outgrown its part of the shared context, and cannot be paused. "
                 "Set max_tokens, which reserves room for it, and send the request again."
