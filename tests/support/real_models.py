@@ -16,12 +16,16 @@ RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 @cache
 def checkpoint(repo):
     """The folder of a repository's safetensors checkpoint."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, model_info
     from huggingface_hub.utils import disable_progress_bars
 
-    wanted = [*CONFIG_FILES, "preprocessor_config.json", "model.safetensors"]
+    # snapshot_download needs a recursive listing, which some mirrors of the Hub do not offer.
+    info = model_info(repo)
+    wanted = {*CONFIG_FILES, "preprocessor_config.json", "model.safetensors"}
+    names = wanted & {each.rfilename for each in info.siblings}
     with disable_progress_bars():
-        return Path(snapshot_download(repo, allow_patterns=wanted))
+        files = [hf_hub_download(repo, name, revision=info.sha) for name in names]
+    return Path(files[0]).parent
 
 
 @cache
