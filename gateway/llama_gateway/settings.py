@@ -88,7 +88,7 @@ class Settings:
         120,
         seconds,
         "Seconds that an engine may hold work without progress before it is "
-        "[replaced](operations.md#the-watchdog).",
+        "[replaced](failures.md#the-watchdog).",
     )
     client_timeout: float = _setting(
         60, seconds, "Seconds that a caller may stall while it sends or reads."
