@@ -27,6 +27,7 @@ usage: llama-gateway COMMAND
 
 MODEL is a GGUF file, a folder, a Hugging Face id (owner/repo[:QUANT]), hf://... or s3://...
 Without it, the SM_LLAMA_CPP_* variables and /opt/ml/model are searched.
+--models-dir DIR serves each model in DIR under its name, and loads it on demand.
 The gateway takes --host and --port for itself. For the rest, see llama-server --help.
 
 example: llama-gateway serve HuggingFaceTB/SmolLM2-135M-Instruct --ctx-size 4096"""
@@ -65,7 +66,6 @@ def _serve(arguments: list[str]) -> int:
     for number in (signal.SIGTERM, signal.SIGINT):  # The event loop takes these over later.
         signal.signal(number, lambda *_: sys.exit(0))
 
-    from llama_gateway.config import declared_models
     from llama_gateway.http.listen import listen
     from llama_supervisor.flags.listen import listen_address
 
@@ -75,7 +75,7 @@ def _serve(arguments: list[str]) -> int:
 
     from llama_gateway.server import serve
 
-    serve(sockets, declared_models(arguments, settings.config), settings, began)
+    serve(sockets, arguments, settings, began)
     return 0
 
 
@@ -83,8 +83,8 @@ def _plan(arguments: list[str]) -> int:
     import shlex
     from tempfile import gettempdir
 
-    from llama_gateway.config import declared_models
-    from llama_gateway.loading.plan import engine_specs, plan_models, socket_paths
+    from llama_gateway.loading.declarations import read_declarations
+    from llama_gateway.loading.plan import engine_specs, plan_models, share_of, socket_paths
     from llama_gateway.loading.report import memory_report
     from llama_gateway.serving.budget import Budget
     from llama_supervisor.flags.listen import listen_address
@@ -94,12 +94,18 @@ def _plan(arguments: list[str]) -> int:
 
     settings = load_settings(os.environ)
     host, port = listen_address(arguments, os.environ)
-    specs = declared_models(arguments, settings.config)
+    declared = read_declarations(arguments, settings.config)
     machine = read_machine(allowed=settings.memory)
-    engines = resolve_engines(engine_specs(specs), settings.engine)
+    wanted = [spec for spec in declared.backends if spec.is_default or not spec.on_demand]
+    engines = resolve_engines(engine_specs(wanted), settings.engine)
+    models = declared.models(has_main=not engines[0].lacks_model)
+    specs = [spec for spec in models if not spec.on_demand]
+    later = [spec.name for spec in models if spec.on_demand]
+    engines = [each for each in engines if not (each.lacks_model or each.starts_often)]
     budget = Budget(machine.memory, prompts_in_memory=is_in_memory(Path(gettempdir()).resolve()))
     sockets = socket_paths("/PRIVATE")
-    plans = plan_models(specs, engines, machine, budget.available, sockets, "/PRIVATE/prompts", {})
+    room = share_of(budget.available, engines, len(later))
+    plans = plan_models(specs, engines, machine, room, sockets, "/PRIVATE/prompts", {})
     print(f"The gateway listens on {host or settings.host or 'all interfaces'}, port {port}.")
     for plan in plans:
         routes = ", ".join(route.path for route in plan.routes)
@@ -110,6 +116,8 @@ def _plan(arguments: list[str]) -> int:
             print(f"Runs {shlex.quote(plan.launch.argv[0])}, reached at {plan.address}")
         else:
             print(f"Reached at {plan.address}")
+    if later:
+        print(f"\nLoaded on demand: {', '.join(later)}")
     print("", *memory_report(machine, budget.set_aside, plans), sep="\n")
     return 0
 

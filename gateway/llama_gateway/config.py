@@ -16,12 +16,14 @@ from llama_supervisor.errors import StartupError
 MAIN = "main"
 
 _FOR_ALL = ("aliases", "defaults", "max_tokens")
+_FOR_CHILDREN = ("load", "idle_timeout", *_FOR_ALL)
+_FOR_SERVERS = ("routes", "form_routes", "slots", "optional")
 _KEYS = {
-    "model": ("routes", "arguments", "optional", *_FOR_ALL),
-    "command": ("routes", "form_routes", "slots", "health", "port", "env", "optional", *_FOR_ALL),
-    "url": ("routes", "form_routes", "slots", "api_key_env", "optional", *_FOR_ALL),
+    "model": ("routes", "arguments", "optional", *_FOR_CHILDREN),
+    "command": (*_FOR_SERVERS, "health", "port", "env", *_FOR_CHILDREN),
+    "url": (*_FOR_SERVERS, "api_key_env", *_FOR_ALL),
 }
-_MAIN_KEYS = ("model", "arguments", *_FOR_ALL)
+_MAIN_KEYS = ("model", "arguments", *_FOR_CHILDREN)
 
 
 @dataclass(frozen=True)
@@ -46,10 +48,19 @@ class ModelSpec:
     aliases: tuple[str, ...] = ()
     defaults: Mapping[str, Any] = field(default_factory=dict, repr=False)  # Fields of a request.
     max_tokens: int | None = None
+    on_demand: bool = False  # It is sized for a quick start, and its memory can be taken back.
+    idle_timeout: float | None = None
+    stands_in: bool = False  # There is no main model, so it reads SM_LLAMA_CPP_*.
+    may_be_absent: bool = False  # This is for the main model, where others are declared.
 
     @property
     def is_engine(self) -> bool:
         return not (self.command or self.url)
+
+    def runs_like(self, other: "ModelSpec") -> bool:
+        """Whether they differ only in what the gateway itself applies, which needs no restart."""
+        own = ("aliases", "defaults", "max_tokens", "idle_timeout", "optional", "may_be_absent")
+        return replace(self, **{name: getattr(other, name) for name in own}) == other
 
     def mentions(self, placeholder: str) -> bool:
         return any(placeholder in text for text in (*self.command, *self.env.values()))
@@ -58,7 +69,7 @@ class ModelSpec:
 def declared_models(arguments: Sequence[str], file: str | None) -> list[ModelSpec]:
     """No file is read unless a setting names it, so a model folder can never start a command."""
     specs = {spec.name: spec for spec in (load_config(file) if file else ())}
-    main = specs.pop(MAIN, ModelSpec(MAIN))
+    main = specs.pop(MAIN, None) or ModelSpec(MAIN, may_be_absent=bool(specs))
     return [
         replace(main, is_default=True, arguments=(*arguments, *main.arguments)),
         *specs.values(),
@@ -129,6 +140,9 @@ def _values(table: dict[str, Any], allowed: Sequence[str], where: str, kind: str
             values[key] = READERS[key](value)
         except ValueError as wanted:
             raise ValueError(f"{where} {key} must be {wanted}") from None
+    values["on_demand"] = values.pop("load", False)
+    if "idle_timeout" in values and not values["on_demand"]:
+        raise ValueError(f'{where} idle_timeout needs load = "demand"')
     return values
 
 

@@ -6,6 +6,7 @@ import shlex
 from typing import Any
 from urllib.parse import urlsplit
 
+from llama_gateway.settings import seconds
 from llama_supervisor.booleans import parse_boolean
 
 _RESERVED = {"/", "/ping", "/health", "/invocations", "/metrics", "/execution-parameters"}
@@ -111,6 +112,16 @@ def _tokens(value: object) -> int:
     return int(str(value))
 
 
+def _on_demand(value: object) -> bool:
+    if (word := str(value).strip().lower()) not in ("start", "demand"):
+        raise ValueError('"start" or "demand"')
+    return word == "demand"
+
+
+def _seconds(value: object) -> float:
+    return seconds(str(value).strip())
+
+
 READERS: dict[str, Any] = {
     "model": _text,
     "arguments": _words,
@@ -127,4 +138,6 @@ READERS: dict[str, Any] = {
     "aliases": _names,
     "defaults": _defaults,
     "max_tokens": _tokens,
+    "load": _on_demand,
+    "idle_timeout": _seconds,
 }

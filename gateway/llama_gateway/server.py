@@ -8,19 +8,21 @@ import signal
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import uvloop
 
 from llama_gateway.api import defaults
-from llama_gateway.config import ModelSpec
 from llama_gateway.http.accept import Acceptor
 from llama_gateway.http.descriptors import connection_limits
 from llama_gateway.http.listen import socket_folder
+from llama_gateway.loading.declarations import Declarations, read_declarations
 from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
+from llama_gateway.serving.reload import apply
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.logs import log_in_background
 from llama_gateway.telemetry.metrics import Metrics
@@ -34,18 +36,18 @@ log = logging.getLogger(__name__)
 
 
 def serve(
-    sockets: Sequence[socket.socket], specs: Sequence[ModelSpec], settings: Settings, began: float
+    sockets: Sequence[socket.socket], arguments: Sequence[str], settings: Settings, began: float
 ) -> None:
     """Return after a signal. Raises StartupError if a model cannot be loaded or kept running."""
     # While a thread parses a large body, the loop waits this long after each system call.
     sys.setswitchinterval(0.0005)
     with socket_folder() as folder:
-        uvloop.run(_serve(sockets, specs, settings, folder, began))
+        uvloop.run(_serve(sockets, arguments, settings, folder, began))
 
 
 async def _serve(
     sockets: Sequence[socket.socket],
-    specs: Sequence[ModelSpec],
+    arguments: Sequence[str],
     settings: Settings,
     folder: str,
     began: float,
@@ -59,7 +61,8 @@ async def _serve(
     signalled = asyncio.create_task(signals.get())
     machine = read_machine(allowed=settings.memory)
     registry = Registry(settings, machine, Metrics(lambda: log_writer.dropped), folder)
-    loading = asyncio.create_task(_load(registry, specs, began))
+    read = partial(_read, arguments, settings.config)
+    loading = asyncio.create_task(_load(registry, read, began))
     # Importing aiohttp takes as long as loading a small model, so the two run side by side.
     await asyncio.to_thread(import_module, "llama_gateway.http.app")
     from llama_gateway.http.app import App
@@ -77,6 +80,8 @@ async def _serve(
             gc.freeze()  # Most of what exists now lives for ever, so collections can skip it.
             if registry.default:
                 _announce(registry.default, sockets[0], time.monotonic() - began)
+            else:
+                log.info("Ready. Name one of these as 'model': %s.", ", ".join(registry.declared))
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         failure = None if signalled.done() else registry.failure.result()
         await _drain(app, settings.drain_timeout, signals)
@@ -92,7 +97,13 @@ async def _serve(
             reaper.cancel()
 
 
-async def _load(registry: Registry, specs: Sequence[ModelSpec], began: float) -> None:
+def _read(arguments: Sequence[str], file: str | None) -> Declarations:
+    declared = read_declarations(arguments, file)
+    defaults.check(declared.backends)
+    return declared
+
+
+async def _load(registry: Registry, read: Callable[[], Declarations], began: float) -> None:
     phases, planned = registry.metrics.startup, began
 
     def on_planned() -> None:
@@ -100,8 +111,7 @@ async def _load(registry: Registry, specs: Sequence[ModelSpec], began: float) ->
         planned = time.monotonic()
         phases.labels("prepare").set(planned - began)
 
-    defaults.check(specs)
-    await registry.load(specs, on_planned)
+    await apply(registry, read(), on_planned)
     phases.labels("load").set(time.monotonic() - planned)
     phases.labels("total").set(time.monotonic() - began)
 

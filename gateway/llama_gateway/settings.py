@@ -55,7 +55,7 @@ def _switch(text: str) -> bool:
 
 
 def _setting(default: object, parse: Callable[[str], object], doc: str, shown: str = "") -> Any:
-    return field(default=default, metadata={"parse": parse, "doc": doc, "shown": shown})
+    return field(default=default, repr=False, metadata={"parse": parse, "doc": doc, "shown": shown})
 
 
 @dataclass(frozen=True)
@@ -68,6 +68,9 @@ class Settings:
     )
     config: str | None = _setting(
         None, str, "A TOML file that declares [more backends](backends.md).", "none"
+    )
+    admin_key: str | None = _setting(
+        None, str, "The only key that may [change the server's state](backends.md#keys).", "none"
     )
     memory: int | Fraction | None = _setting(  # noqa: RUF009 (both types are immutable)
         None,

@@ -22,6 +22,7 @@ from llama_gateway.serving.model import Model
 from llama_gateway.serving.types import Events, Head, Reply, read_whole
 
 _SAGEMAKER_MEGABYTES = 100  # This is its cap on concurrent calls times their size.
+_LOOK_AHEAD = 32
 
 
 def execution_parameters(slots: int) -> dict[str, Any]:
@@ -56,7 +57,9 @@ async def answer_records(
     usual = await _usual_model(job, route)
     bulk = job.in_bulk(usual)
     job.request.expect(count)
-    answers = in_order(lambda record: _answer(bulk, route, record), records, width(usual))
+    # Records that wait together for one model share its load, so look further ahead.
+    at_once = max(width(usual), _LOOK_AHEAD if job.registry.catalog.loads_on_demand else 0)
+    answers = in_order(lambda record: _answer(bulk, route, record), records, at_once)
     yield Head(200, CIMultiDict({"Content-Type": JSON if as_array else lines.MEDIA_TYPE}))
     before = b"["
     async with aclosing(answers):
@@ -74,7 +77,7 @@ async def _usual_model(job: Job, route: Route | None) -> Model | None:
     if route and not registry.catalog.entries:
         raise no_default(job, route, None)
     model = registry.ready(registry.catalog.for_route(route)) if route else registry.default
-    if route and model and len(registry.catalog.entries) == 1:
+    if route and model and not model.spec.on_demand and len(registry.catalog.entries) == 1:
         await resolve(job, route)
     return model
 

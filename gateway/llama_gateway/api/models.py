@@ -6,6 +6,7 @@ from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import PLAIN
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import passthrough
+from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.types import Reply, json_reply, read_whole
 
 
@@ -13,7 +14,7 @@ async def list_models(job: Job) -> Reply:
     """The default model is asked each time, because it decides whether the list needs a key."""
     registry, default = job.registry, job.registry.default
     reply = json_reply(b'{"object":"list"}')
-    if default:
+    if default and not default.spec.on_demand:  # A listing must not keep a model loaded.
         default.hold(job.request)
         target = Target(default, passthrough("/v1/models", "GET"), PLAIN)
         reply = await read_whole(job.open(target, b"", content_type=None))
@@ -28,7 +29,7 @@ async def list_models(job: Job) -> Reply:
         entry |= next(iter(own.get("data", ())), {})
         # Two backends may serve files of one name, and each id has to lead to its own.
         entry |= {"id": entry["id"] if entry["id"] in names else name, "aliases": names}
-        listing["data"].append(entry)
+        listing["data"].append(entry | {"state": _state(registry, name)})
         listing["models"] += own.get("models", ())
     reply.body = orjson.dumps(listing)
     return reply
@@ -46,3 +47,11 @@ async def retrieve_model(job: Job, name: str) -> Reply:
     known = ", ".join(entry["id"] for entry in entries)
     message = f"There is no model {name[:200]!r}. This server has: {known}."
     raise GatewayError(404, "model_not_found", message, param="model")
+
+
+def _state(registry: Registry, name: str) -> str:
+    if (model := registry.ready(name)) is None:
+        return registry.on_demand.state(name)
+    if model.is_restarting:
+        return "failed" if model.replica.trouble else "loading"
+    return "ready"

@@ -101,7 +101,8 @@ class App:
     def _admit(self, endpoint: Endpoint, context: Context) -> None:
         """Raise, before any body is read, unless the gateway is serving and the key is right."""
         registry, http = self._registry, context.http
-        key = key_number(http.headers, registry.keys)
+        admin_key = self._settings.admin_key
+        key = key_number(http.headers, (*registry.keys, admin_key) if admin_key else registry.keys)
         authorized = bool(key) or not registry.keys
         context.request.arrive(endpoints.label(context.path, registry), key, authorized=authorized)
         # Until a model is planned, it is not known whether there is a key.
@@ -113,11 +114,17 @@ class App:
                 "files allows. Retry later, add instances, or raise the server's `ulimit -n`."
             )
             raise GatewayError(429, "too_many_connections", message, retry_after=1)
+        if authorized and endpoint.key is Key.ADMIN:
+            context.check_admin()
         if authorized or endpoint.key is Key.NONE:
             return
         only_reads = http.method in SAFE_METHODS and not http.body_exists
-        is_default = registry.default and context.owner() == registry.default.name
-        if not (endpoint.key is Key.ENGINE and only_reads and is_default):
+        default = registry.default
+        is_default = default and context.owner() == default.name
+        # Only an engine that has a key can refuse, and a stranger must not keep a model loaded.
+        can_decide = default and default.plan.api_key and not default.spec.on_demand
+        is_left_to_engine = is_default and (can_decide or http.method == "OPTIONS")
+        if not (endpoint.key is Key.ENGINE and only_reads and is_left_to_engine):
             raise missing_key()
 
     def _check_serving(self) -> None:

@@ -16,8 +16,10 @@ from llama_gateway.api.spec import PLAIN
 from llama_gateway.errors import BackendError, GatewayError, unavailable
 from llama_gateway.headers import end_to_end
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, Attributes, custom_attributes
+from llama_gateway.http.keys import admin_only, key_number
 from llama_gateway.http.read_body import read_body
 from llama_gateway.routes import canonical_path, passthrough
+from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.types import Answer, Reply, json_reply
@@ -38,6 +40,10 @@ class Context:
     def attributes(self) -> Attributes:
         return custom_attributes(self.http.headers.get(CUSTOM_ATTRIBUTES, ""))
 
+    def check_admin(self) -> None:
+        if (key := self.settings.admin_key) and not key_number(self.http.headers, [key]):
+            raise admin_only()
+
     def owner(self) -> str | None:
         """The backend for a path that the gateway only passes on.
 
@@ -47,6 +53,12 @@ class Context:
         if self.http.method == "OPTIONS" and not self.request.authorized:
             return self.registry.catalog.default
         return self.registry.catalog.for_path(self.path)
+
+    async def acquire_owner(self) -> Model | None:
+        while name := self.owner():
+            if model := await self.registry.acquire(name, self.request):
+                return model
+        return None
 
     async def read(self) -> tuple[Job, bytes]:
         http, request, settings = self.http, self.request, self.settings
@@ -58,7 +70,7 @@ class Context:
 
 async def _health(context: Context) -> Reply:
     for model in context.registry.models.values():
-        if model.is_restarting and not model.spec.optional:
+        if model.is_restarting and not (model.spec.optional or model.spec.on_demand):
             message = f"Backend '{model.name}' is restarting. Requests wait for it."
             raise unavailable("restarting", message)
     return json_reply(b'{"status":"ok"}')
@@ -82,6 +94,8 @@ async def _execution_parameters(context: Context) -> Reply:
 async def _invocations(context: Context) -> Answer:
     named = context.attributes().route
     route = context.registry.route(canonical_path(named)) if named else None
+    if route and route.path in ENGINE_SETTINGS:
+        context.check_admin()
     job, body = await context.read()
     return for_sagemaker(await dispatch(job, route, body, invocation=True))
 
@@ -108,8 +122,7 @@ async def _retrieve_model(context: Context) -> Reply:
 
 async def _pass_through(context: Context) -> Answer:
     job, body = await context.read()
-    name = context.owner()
-    if name is None or not (model := await context.registry.acquire(name, context.request)):
+    if (model := await context.acquire_owner()) is None:
         message = f"Nothing loaded serves {context.path[:200]!r}. /v1/models lists what is."
         raise GatewayError(404, "not_found", message)
     context.request.memory.check(0)  # Answers that wait for slow readers may fill the budget.
@@ -118,7 +131,7 @@ async def _pass_through(context: Context) -> Answer:
 
 async def _slot_action(context: Context) -> Answer:
     """Where the engine's folder holds our saved prompts, answer as an engine without one does."""
-    model = context.registry.ready(context.owner())
+    model = await context.acquire_owner()
     if model and model.plan.engine and model.plan.engine.saves_prompts:
         message = "This server does not support slots action. Set SM_LLAMA_CPP_SLOT_SAVE_PATH."
         raise BackendError({"code": 501, "message": message, "type": "not_supported_error"})
@@ -132,6 +145,9 @@ class Key(Enum):
     REQUIRED = auto()
     # The default engine decides on requests that only read, since its web UI is public.
     ENGINE = auto()
+    # It changes state, so where there is an admin key, no other will do. `route=` reaches only
+    # the registry's routes, and never a row of this table.
+    ADMIN = auto()
 
 
 @dataclass(frozen=True)
@@ -147,10 +163,12 @@ class Endpoint:
 
 ANY, ALL = "any but OPTIONS", "all"
 INFERENCE = ("a route of the registry",)
+ENGINE_SETTINGS = ("/props", "/lora-adapters")
 
 # The first row that matches is used.
 ENDPOINTS = (
     Endpoint("POST", ("/invocations",), _invocations, Key.REQUIRED),
+    Endpoint("POST", ENGINE_SETTINGS, _inference, Key.ADMIN),
     Endpoint("POST", INFERENCE, _inference, Key.REQUIRED),
     Endpoint(ANY, ("/ping", "/health", "/v1/health"), _health, Key.NONE, routine=True),
     Endpoint(ANY, ("/metrics",), _metrics, Key.REQUIRED, routine=True, always_open=True),
@@ -158,7 +176,7 @@ ENDPOINTS = (
     Endpoint(ANY, ("/invocations",), _post_only, Key.ENGINE),
     Endpoint("GET", ("/v1/models", "/models"), _list_models, Key.ENGINE),
     Endpoint("GET", (), _retrieve_model, Key.ENGINE, below="/v1/models/"),
-    Endpoint("POST", (), _slot_action, Key.REQUIRED, below="/slots/"),
+    Endpoint("POST", (), _slot_action, Key.ADMIN, below="/slots/"),
     Endpoint(ALL, ("/", "/slots"), _pass_through, Key.ENGINE, below="/"),
 )
 _NAMED = {path for each in ENDPOINTS for path in each.paths}

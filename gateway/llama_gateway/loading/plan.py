@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -13,10 +14,13 @@ from llama_gateway.routes import ROUTES, Api, Encoding, Route
 from llama_supervisor.errors import StartupError
 from llama_supervisor.launch import LaunchPlan
 from llama_supervisor.machine import Machine
+from llama_supervisor.plan.estimate import HOST
+from llama_supervisor.plan.one_engine import least_usage
 from llama_supervisor.plan.size import plan_engines
 from llama_supervisor.plan.types import EnginePlan, EngineSpec, ResolvedEngine
 
 _COMMAND_BYTES = 512 * MIB  # This is a guess, since nothing is known of another program.
+SIDE_BY_SIDE = 3  # Models that load on demand leave room for this many, if they are small enough.
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,12 @@ class ModelPlan:
     memory: int = 0
     is_default: bool = False
     api_key: str | None = field(default=None, repr=False)
+    threads: int = 0  # Only a llama-server that computes on the CPU has these.
+
+    @property
+    def need(self) -> Counter[str]:
+        """Its memory on each device."""
+        return Counter({HOST: self.memory, **(self.engine.gpu_memory if self.engine else {})})
 
 
 def socket_paths(folder: str) -> Callable[[str], str]:
@@ -40,10 +50,29 @@ def socket_paths(folder: str) -> Callable[[str], str]:
 
 def engine_specs(specs: Sequence[ModelSpec]) -> list[EngineSpec]:
     return [
-        EngineSpec(spec.name, _engine_arguments(spec), dict(os.environ), spec.is_default)
+        EngineSpec(
+            *(spec.name, _engine_arguments(spec), dict(os.environ)),
+            primary=spec.is_default or spec.stands_in,
+            may_lack_model=spec.may_be_absent,
+            starts_often=spec.on_demand,
+        )
         for spec in specs
         if spec.is_engine
     ]
+
+
+def share_of(room: int | None, engines: Sequence[ResolvedEngine], on_demand: int) -> int | None:
+    """What these engines may take of `room`, if `on_demand` models are loaded on demand.
+
+    What is loaded at the moment plays no part. A model therefore gets the same context at every
+    load, and the prompts that it has saved still fit.
+    """
+    if room is None or not (on_demand and engines):
+        return room
+    least = max(1, sum(least_usage(engine).on(HOST) for engine in engines))
+    if engines[0].starts_often:
+        return room // max(1, min(on_demand, SIDE_BY_SIDE, room // least))
+    return min(room, (room + least) // 2)
 
 
 def plan_models(
@@ -73,11 +102,15 @@ def _engine_arguments(spec: ModelSpec) -> tuple[str, ...]:
         return spec.arguments
     beside = spec.folder / spec.model
     model = str(beside) if beside.exists() else spec.model
-    # The main model's arguments may name a model too, and the last one counts.
-    return (*spec.arguments, "--model", model) if spec.is_default else (model, *spec.arguments)
+    if spec.is_default:  # Its arguments may name a model too, and the last one counts.
+        return (*spec.arguments, "--model", model)
+    # A model that is listed before it is loaded must then answer under the listed name.
+    alias = ("--alias", spec.name.replace(",", "_")) if spec.on_demand else ()
+    return (model, *spec.arguments, *alias)
 
 
 def _engine_plan(spec: ModelSpec, engine: EnginePlan) -> ModelPlan:
+    threads = [int(each.values[0]) for each in engine.choices if each.flag == "--threads"]
     return ModelPlan(
         spec.name,
         engine.launch.address,
@@ -87,6 +120,7 @@ def _engine_plan(spec: ModelSpec, engine: EnginePlan) -> ModelPlan:
         memory=engine.memory,
         is_default=spec.is_default,
         api_key=engine.api_keys[0] if engine.api_keys else None,
+        threads=0 if engine.gpu_memory else max([0, *threads]),
     )
 
 
@@ -111,18 +145,25 @@ def _with_other_spellings(paths: Sequence[str]) -> tuple[Route, ...]:
 
 def unresolved_plan(spec: ModelSpec) -> ModelPlan:
     """A model whose files were not found has no address. The plan only holds its routes."""
-    return ModelPlan(spec.name, "", _with_other_spellings([p for p in spec.routes if p in ROUTES]))
+    return ModelPlan(spec.name, "", declared_routes(spec))
 
 
-def _other_plan(
-    spec: ModelSpec, socket_path: Callable[[str], str], ports: Iterator[int]
-) -> ModelPlan:
+def declared_routes(spec: ModelSpec) -> tuple[Route, ...]:
+    """The routes that are known without looking at a model's file."""
+    if spec.is_engine:
+        return _with_other_spellings([path for path in spec.routes if path in ROUTES])
     # A route that is not in our table may change state, so it is never replayed.
     known = {path: Route(path, replayable=False) for path in spec.routes + spec.form_routes}
     known |= ROUTES
     declared = {path: known[path] for path in spec.routes}
     declared |= {path: replace(known[path], encoding=Encoding.FORM) for path in spec.form_routes}
-    routes = tuple(declared.values())
+    return tuple(declared.values())
+
+
+def _other_plan(
+    spec: ModelSpec, socket_path: Callable[[str], str], ports: Iterator[int]
+) -> ModelPlan:
+    routes = declared_routes(spec)
     if spec.url:
         return ModelPlan(spec.name, spec.url, routes, slots=spec.slots, api_key=spec.api_key)
 

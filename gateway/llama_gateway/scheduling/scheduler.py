@@ -35,6 +35,7 @@ class Scheduler:
         self.capacity = Capacity()
         self.waiting = Line()
         self.running: dict[Grant, None] = {}  # In order of starting.
+        self.handed_over: set[Grant] = set()  # These run on an engine that has been replaced.
         self.slots = Slots(0)
         self.wake_at: float | None = None
         self._size, self._clock, self._decided = size, clock, decided
@@ -55,6 +56,13 @@ class Scheduler:
         replays = len(self.running) + len(self.waiting.replays)
         self._isolation_seconds = isolation.brief_seconds(replays)
         self.tick()
+
+    def hand_over(self) -> None:
+        """The running requests stay on the old engine, so they take nothing of the next one."""
+        for grant in self.running:
+            self._meter.forget(grant)
+        self.handed_over.update(self.running)
+        self.running, self._in_use = {}, 0
 
     def adjust(self, capacity: Capacity) -> None:
         """Change `placing` or `copies_prompts` for the engine that is running."""
@@ -113,6 +121,8 @@ class Scheduler:
 
     def progress(self, grant: Grant, tokens: int) -> bool:
         """Count tokens that have just arrived. False means that it must leave a shared cache."""
+        if grant in self.handed_over:
+            return True
         now = self._clock()
         if grant.first_token is None:
             self._meter.prefilled(grant, grant.prompt_left, now)
@@ -149,6 +159,9 @@ class Scheduler:
             self.tick()
         elif grant in self.waiting:
             self.waiting.remove(grant)
+        elif grant in self.handed_over:
+            self.handed_over.remove(grant)
+            self._meter.forget(grant)
 
     def tick(self) -> None:
         """Start every request that may start."""

@@ -1,10 +1,12 @@
 """One budget for the memory of the gateway, its backends, saved prompts and request bodies."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from llama_gateway.errors import GatewayError
 from llama_gateway.limits import BODY_BYTES, MIB
+from llama_supervisor.errors import StartupError
+from llama_supervisor.plan.estimate import HOST
 
 _GATEWAY_BYTES = 192 * MIB
 _SMALL_BODY = 256 * 1024
@@ -14,6 +16,14 @@ _LEAST_LIMIT = 256 * MIB
 _LARGEST_REQUEST = 10 * BODY_BYTES
 _COPIES = 3  # A large body exists in the gateway, and at least twice more in the engine.
 _UNKNOWN = 1 << 50
+
+
+class NoRoomError(StartupError):
+    """A model does not fit now, but would if models that load on demand were unloaded."""
+
+
+class NeverFitsError(StartupError):
+    """A model would not fit even if every model that loads on demand were unloaded."""
 
 
 class Budget:
@@ -32,7 +42,9 @@ class Budget:
         self._body_share = min(4096 * MIB, max(_LEAST_LIMIT, (total or 0) // 8))
         self._small_bodies = 0
         self._unpromised = (total or _UNKNOWN) - sum(self.set_aside.values())
-        self._promised: dict[object, tuple[int, Mapping[str, int]]] = {}
+        self._promised: dict[object, Counter[str]] = {}  # These are bytes on each device.
+        self._reclaimable: set[object] = set()
+        self.gpus: dict[str, int] = {}  # What other programs leave of each.
 
     @property
     def available(self) -> int | None:
@@ -43,7 +55,8 @@ class Budget:
 
     @property
     def gpus_promised(self) -> Mapping[str, int]:
-        return sum((Counter(gpus) for _, gpus in self._promised.values()), Counter[str]())
+        total = sum(self._promised.values(), Counter[str]())
+        return {device: size for device, size in total.items() if device != HOST}
 
     @property
     def body_limit(self) -> int:
@@ -54,14 +67,52 @@ class Budget:
     def _body_ceiling(self) -> int:
         return _KEPT_FOR_BODIES + max(0, self._unpromised)
 
-    def promise(self, owner: object, size: int, gpus: Mapping[str, int]) -> None:
+    def promise(
+        self, owner: object, size: int, gpus: Mapping[str, int], *, reclaimable: bool = False
+    ) -> None:
         self.release(owner)
-        self._promised[owner] = (size, gpus)
+        self._promised[owner] = Counter({HOST: size, **gpus})
         self._unpromised -= size
+        if reclaimable:
+            self._reclaimable.add(owner)
 
     def release(self, owner: object) -> None:
+        self._reclaimable.discard(owner)
         if owner in self._promised:
-            self._unpromised += self._promised.pop(owner)[0]
+            self._unpromised += self._promised.pop(owner)[HOST]
+
+    def capacity(self, leaving: Collection[object] = ()) -> Counter[str]:
+        """What each device would have free without these owners and the reclaimable ones."""
+        return self._free(self._unpromised, {*leaving, *self._reclaimable})
+
+    def shortfall(self, need: Mapping[str, int], leaving: Collection[object] = ()) -> Counter[str]:
+        """What is missing on each device, once these owners have left. It is empty if all fits."""
+        available = self._unpromised if self.available is None else self.available
+        return _beyond(need, self._free(available, set(leaving)))
+
+    def check_capacity(
+        self, name: str, need: Mapping[str, int], leaving: Collection[object] = ()
+    ) -> None:
+        capacity = self.capacity(leaving)
+        for device in _beyond(need, capacity):
+            raise NeverFitsError(
+                f"{_lack(name, device, need[device], capacity[device])} can ever be free. Lower "
+                "--ctx-size, use a smaller quantization or add memory."
+            )
+
+    def check(self, name: str, need: Mapping[str, int], leaving: Collection[object] = ()) -> None:
+        """Raise NeverFitsError or NoRoomError unless `need` fits once these owners have left."""
+        self.check_capacity(name, need, leaving)
+        for device, missing in self.shortfall(need, leaving).items():
+            lack = _lack(name, device, need[device], need[device] - missing)
+            raise NoRoomError(f"{lack} is free now. Unload another model, or retry later.")
+
+    def _free(self, host: int, leaving: set[object]) -> Counter[str]:
+        free = Counter({HOST: host, **self.gpus})
+        free.subtract(self.gpus_promised)
+        for owner in leaving & self._promised.keys():
+            free.update(self._promised[owner])
+        return free
 
     def check_body(self, held: int, size: int) -> None:
         """Raise unless a request that holds `held` bytes may take `size` more.
@@ -126,6 +177,15 @@ class Lease:
 def body_cost(size: int) -> int:
     """What a body takes of the budget. Copies of its first MiB are too brief to count."""
     return size + (_COPIES - 1) * max(0, size - MIB)
+
+
+def _beyond(need: Mapping[str, int], free: Counter[str]) -> Counter[str]:
+    return +Counter({device: size - free[device] for device, size in need.items() if size})
+
+
+def _lack(name: str, device: str, need: int, free: int) -> str:
+    memory = "memory" if device == HOST else device
+    return f"{name} needs {need // MIB:,} MiB of {memory}, and only {max(0, free) // MIB:,} MiB"
 
 
 def _if_small(held: int) -> int:

@@ -21,6 +21,7 @@ class Catalog:
         self.entries = {entry.spec.name: entry for entry in entries}
         # This one serves the routes that no other declares.
         self.default = next((each.spec.name for each in entries if each.spec.is_default), None)
+        self.loads_on_demand = any(each.spec.on_demand for each in entries)
         routes = [(route, each.spec.name) for each in reversed(entries) for route in each.routes]
         self.routes = ROUTES | {route.path: route for route, _ in routes}
         self._owners = {route.path: name for route, name in routes}

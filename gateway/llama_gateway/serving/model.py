@@ -1,8 +1,9 @@
 """One model, which logs and settings call a backend. It outlives any one of its processes."""
 
 import asyncio
+import time
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from enum import Enum, auto
 
 from llama_gateway.config import ModelSpec
@@ -62,9 +63,12 @@ class Model:
         self._scales = AdapterScales()
         self._is_refusing = False
         self._opened_for: Replica | None = None
-        self._replicas: set[Replica] = set()  # There are two while one replaces the other.
+        self.replicas: set[Replica] = set()  # There are two while one replaces the other.
         self._requests: InFlight[Request] = InFlight()
-        self.replica = self.add_replica(plan)
+        self.ready_at = self.load_seconds = 0.0
+        self.is_making_way = False  # It was healthy, and has stopped only for its replacement.
+        self._began = self._last_used = time.monotonic()
+        self.replica = self.add_replica(spec, plan)
 
     @property
     def plan(self) -> ModelPlan:
@@ -83,11 +87,25 @@ class Model:
 
     @property
     def is_restarting(self) -> bool:
-        return self.state is ModelState.READY and self.replica.state is not State.READY
+        is_down = self.replica.state is not State.READY and not self.is_making_way
+        return self.state is ModelState.READY and is_down
+
+    @property
+    def is_settled(self) -> bool:
+        """It has been loaded, and is not being replaced."""
+        return self.state is ModelState.READY and self.replicas == {self.replica}
+
+    @property
+    def idle_since(self) -> float | None:
+        return None if self._requests else self._last_used
 
     def switch_to(self, replica: Replica) -> Replica:
         """Send new work to this replica, and return the one that had it before."""
-        before, self.replica, self.state = self.replica, replica, ModelState.READY
+        before, self.replica, self.is_making_way = self.replica, replica, False
+        if self.state is ModelState.LOADING:
+            self.state, self.ready_at = ModelState.READY, time.monotonic()
+            self.load_seconds, self._last_used = self.ready_at - self._began, self.ready_at
+        self.queue.scheduler.hand_over()
         self._on_change(replica)
         return before
 
@@ -97,6 +115,7 @@ class Model:
 
     def let_go(self, request: Request) -> None:
         self._requests.done(request)
+        self._last_used = time.monotonic()
 
     def refuse_if_stopped(self) -> None:
         """Answer 503 until a replica is ready, since that may be too long to wait."""
@@ -110,6 +129,7 @@ class Model:
 
     async def make_way(self) -> None:
         """Stop the replica once its work is done. Requests wait for the one that replaces it."""
+        self.is_making_way = self.replica.state is State.READY
         self.queue.pause()
         await self.replica.drain()
         await self.remove_replica(self.replica)
@@ -121,7 +141,7 @@ class Model:
     async def stop(self) -> None:
         self.state = ModelState.GONE
         self.queue.close(shutting_down())
-        await asyncio.gather(*map(self.remove_replica, list(self._replicas)))
+        await asyncio.gather(*map(self.remove_replica, list(self.replicas)))
 
     def open(self, call: Call, request: Request) -> Events:
         """Answer a call. A backend's error is a Reply, and the gateway's own a GatewayError."""
@@ -148,7 +168,7 @@ class Model:
             slots=features.slots,
             ready=self.replica.state is State.READY,
             waiting=len(scheduler.waiting) + self._backlog(),
-            running=len(scheduler.running),
+            running=len(scheduler.running) + len(scheduler.handed_over),
             restarts=self.crashes.restarts if supervisor else None,
             memory=memory,
             engine_build=engine.build if engine else "",
@@ -156,15 +176,19 @@ class Model:
             series=engine.series.scrape() if engine else [],
         )
 
-    def add_replica(self, plan: ModelPlan) -> Replica:
+    def add_replica(self, spec: ModelSpec, plan: ModelPlan) -> Replica:
         replica = Replica(plan, self._settings, self.crashes, self._scales, self._on_change)
-        self._replicas.add(replica)
-        self._budget.promise(replica, plan.memory, plan.engine.gpu_memory if plan.engine else {})
+        self.replicas.add(replica)
+        gpus = plan.engine.gpu_memory if plan.engine else {}
+        self._budget.promise(replica, plan.memory, gpus, reclaimable=spec.on_demand)
         return replica
 
     async def remove_replica(self, replica: Replica) -> None:
         await replica.stop()
-        self._replicas.discard(replica)
+        if replica.plan.launch and (socket := replica.plan.launch.socket):
+            with suppress(OSError):  # An engine leaves this file behind, and each has a new name.
+                await asyncio.to_thread(socket.unlink)
+        self.replicas.discard(replica)
         self._budget.release(replica)
 
     async def _keep_scales(self, events: Events) -> Events:
@@ -187,7 +211,7 @@ class Model:
         if replica.state is not State.READY:
             self._opened_for = None
             self.queue.pause()
-        elif replica is not self._opened_for:
+        elif replica is not self._opened_for and not self.is_making_way:
             self._opened_for, self._is_refusing = replica, False
             self.prompts.engine_started()
             self.queue.open(self.prompts.capacity(replica))

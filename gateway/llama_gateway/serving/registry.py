@@ -1,25 +1,25 @@
-"""The models that are loaded, and which of them serves each route. It may be empty."""
+"""The models that are declared and those that are loaded. It may be empty."""
 
 import asyncio
 import logging
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from llama_gateway.config import ModelSpec
-from llama_gateway.errors import GatewayError, shutting_down
-from llama_gateway.loading.client import resolve_in_child
-from llama_gateway.loading.plan import (
-    ModelPlan,
-    engine_specs,
-    plan_models,
-    socket_paths,
-    unresolved_plan,
-)
+from llama_gateway.errors import GatewayError, shutting_down, unavailable
+from llama_gateway.loading.plan import SIDE_BY_SIDE, ModelPlan, declared_routes
 from llama_gateway.loading.report import memory_report
 from llama_gateway.routes import Route
 from llama_gateway.serving.budget import Budget
-from llama_gateway.serving.catalog import Catalog
+from llama_gateway.serving.catalog import Catalog, Entry
+from llama_gateway.serving.cores import Cores
 from llama_gateway.serving.model import Model, ModelState
+from llama_gateway.serving.on_demand import OnDemand
+from llama_gateway.serving.planner import Load, Planner, Resolved
 from llama_gateway.serving.prompts.store import PromptStore
 from llama_gateway.serving.recovery import Recovery
 from llama_gateway.serving.replica import Replica
@@ -30,7 +30,6 @@ from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.page import ModelSnapshot
 from llama_supervisor.errors import StartupError
 from llama_supervisor.machine import Machine, is_in_memory
-from llama_supervisor.plan.types import ResolvedEngine
 from llama_supervisor.process.disk import FileChangedError
 from llama_supervisor.process.supervisor import State
 
@@ -47,7 +46,13 @@ class Registry:
         self.budget = Budget(machine.memory, prompts_in_memory=in_memory)
         self.store = PromptStore(self.prompt_folder, self.budget)
         metrics.prompt_bytes.set_function(lambda: self.store.size)
+        self.metrics = metrics
+        self.planner = Planner(settings.engine, machine, self.budget, socket_folder)
+        self.on_demand = OnDemand(self, settings.queue_size)
+        self.declared: Mapping[str, ModelSpec] = {}
+        self.amendments: dict[str, dict[str, Any]] = {}
         self.models: dict[str, Model] = {}  # These are loading or ready.
+        self.stopping: dict[asyncio.Task[None], Collection[Replica]] = {}
         self.catalog = Catalog()
         self.default: Model | None = None  # It serves the routes that no other model declares.
         self.keys: Sequence[str] = ()  # They still apply after their model is unloaded.
@@ -55,82 +60,15 @@ class Registry:
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._settings = settings
         self._machine = machine
-        self.metrics = metrics
-        self._socket_path = socket_paths(socket_folder)
-        self._draining: set[Model] = set()
-        self._recoveries: dict[Model, Recovery] = {}
-
-    async def load(
-        self,
-        specs: Sequence[ModelSpec],
-        on_planned: Callable[[], None] = lambda: None,
-        *,
-        may_pause: bool = False,
-    ) -> None:
-        """Return once these models are ready. A loaded model of the same name is replaced.
-
-        Models that are loaded together share the memory that is left, and begin to serve
-        together. If one of them raises StartupError, nothing has changed. A new optional model
-        is the exception: nobody waits for its engine, and its routes answer 503 until it is up.
-
-        With `may_pause`, a replaced model stops first if its successor needs its memory. If the
-        successor then fails, the model is left without an engine.
-        """
-        optional = [spec for spec in specs if spec.optional and spec.name not in self.models]
-        engines = await self._resolve([spec for spec in specs if spec not in optional])
-        unresolved: dict[str, Exception] = {}
-        for spec in optional:
-            try:
-                engines |= await self._resolve([spec])
-            except StartupError as error:
-                unresolved[spec.name] = error
-        for spec in specs if may_pause else ():
-            model = self.models.get(spec.name)
-            if model and not _fits_beside(engines.get(spec.name), model.replica, self.budget):
-                await model.make_way()
-        plans = self._plan([spec for spec in specs if spec.name not in unresolved], engines)
-        plans += [unresolved_plan(spec) for spec in specs if spec.name in unresolved]
-        spec_of = {spec.name: spec for spec in specs}
-        added = dict(self._add_replica(spec_of[plan.name], plan) for plan in plans)
-        new = {model: each for model, each in added.items() if spec_of[model.name] not in optional}
-        for model in added.keys() - new.keys():
-            self._start_optional(model, unresolved.get(model.name))
-        self._index()
-        on_planned()
-        try:
-            await asyncio.gather(*(replica.start() for replica in new.values()))
-        except BaseException:
-            await asyncio.gather(*(self._retire(*each) for each in added.items()))
-            raise
-        for model in new:
-            model.spec = spec_of[model.name]
-        old = {model: model.switch_to(replica) for model, replica in new.items()}
-        self._index()
-        await asyncio.gather(*(self._retire(m, r) for m, r in old.items() if r is not m.replica))
-
-    async def unload(self, name: str) -> None:
-        """Take no more requests for a model, finish those that it has, and free its memory."""
-        model = self.models.pop(name)
-        self._draining.add(model)
-        self._index()
-        try:
-            await self._recoveries[model].stop()
-            model.refuse_if_stopped()
-            await model.drain()
-        finally:
-            await self._stop(model)
-
-    async def close(self) -> None:
-        await asyncio.gather(*map(self._stop, [*self.models.values(), *self._draining]))
-
-    async def snapshots(self) -> list[ModelSnapshot]:
-        return await asyncio.gather(*(model.snapshot() for model in self.models.values()))
+        self._recoveries: dict[Model, Recovery] = {}  # Every model has one until it has stopped.
+        self._cores = Cores(machine.cores, lambda: list(self._recoveries))
+        self._changing = asyncio.Lock()
+        self._changed = asyncio.Event()
 
     def route(self, path: str) -> Route:
         if (route := self.catalog.routes.get(path)) is None:
-            message = (
-                f"{path[:200]!r} is not a route. Use one of: {', '.join(self.catalog.routes)}."
-            )
+            known = ", ".join(self.catalog.routes)
+            message = f"{path[:200]!r} is not a route. Use one of: {known}."
             raise GatewayError(400, "unknown_route", message)
         return route
 
@@ -139,39 +77,166 @@ class Registry:
         return model if model and model.state is ModelState.READY else None
 
     async def acquire(self, name: str, request: Request) -> Model | None:
-        """The model of a catalog entry, which is not unloaded until the request has ended."""
+        """The model of a catalog entry, which is not unloaded until the request has ended.
+
+        None means that the catalog has changed meanwhile, so the caller has to look again.
+        """
         if model := self.ready(name):
             model.hold(request)
+        else:
+            model = await self._wait_for(self.declared[name], request)
+        self._cores.watch()
         return model
 
-    async def _resolve(self, specs: Sequence[ModelSpec]) -> dict[str, ResolvedEngine]:
-        wanted = await asyncio.to_thread(engine_specs, specs)  # This looks at the disk.
-        return {each.name: each for each in await resolve_in_child(wanted, self._settings.engine)}
+    def declare(self, specs: Sequence[ModelSpec]) -> None:
+        """Say which models exist. Those that load on demand can be asked for from now on."""
+        before, self.declared = self.declared, {spec.name: spec for spec in specs}
+        for name in before.keys() - self.declared.keys() - self.models.keys():
+            self.metrics.forget(name)
+        self.amendments = {k: each for k, each in self.amendments.items() if k in self.declared}
+        for spec in specs:
+            if (model := self.models.get(spec.name)) and spec.runs_like(model.spec):
+                model.spec = spec
+        self.on_demand.start_afresh()
+        self._index()
 
-    def _plan(
-        self, specs: Sequence[ModelSpec], engines: Mapping[str, ResolvedEngine]
-    ) -> list[ModelPlan]:
-        names = {spec.name for spec in specs}
-        staying = [model.plan for model in self.models.values() if model.name not in names]
-        in_order = [engines[spec.name] for spec in specs if spec.is_engine]
-        plans = plan_models(
-            *(specs, in_order, self._machine, self.budget.available),
-            *(self._socket_path, str(self.prompt_folder), self.budget.gpus_promised),
-        )
-        for line in memory_report(self._machine, self.budget.set_aside, [*staying, *plans]):
-            log.info("%s", line)
-        return plans
+    @asynccontextmanager
+    async def changing(self) -> AsyncIterator[None]:
+        """Changes take turns, so that none plans for a model that another is replacing."""
+        async with self._changing:
+            try:
+                yield
+            finally:
+                self._changed.set()
+                self._changed = asyncio.Event()
+
+    async def load(self, specs: Sequence[ModelSpec]) -> None:
+        """Find, plan and `start` these models, and wait until those that they replace are gone.
+
+        A spec that is `on_demand` and not declared stays until `unload`, or until it fails. It
+        evicts nothing and is never evicted: if it does not fit, the budget's error is raised.
+        """
+        optional = [spec for spec in specs if spec.optional and spec.name not in self.models]
+        load = self.plan(specs, await self.planner.resolve(specs, optional))
+        if not any(spec.on_demand for spec in specs):
+            await self.on_demand.make_room(load.need, self.replicas_of(load.specs))
+        await asyncio.shield(await self.start(load))
+
+    async def amend(self, name: str, **fields: Any) -> None:
+        """Change fields of a backend's spec, also for later reloads. Call it within `changing`.
+
+        A loaded engine is replaced, and no request is lost. After StartupError, nothing has
+        changed.
+        """
+        spec = replace(self.declared.get(name) or self.models[name].spec, **fields)
+        if self.ready(name):
+            await self.load([spec])
+        if name in self.declared:
+            self.amendments[name] = self.amendments.get(name, {}) | fields
+            self.declare(list({**self.declared, name: spec}.values()))
+
+    def plan(self, specs: Sequence[ModelSpec], resolved: Resolved) -> Load:
+        leaving = self.replicas_of([spec.name for spec in specs])
+        on_demand = sum(spec.on_demand for spec in self.declared.values())
+        if any(spec.on_demand and spec.name not in self.declared for spec in specs):
+            on_demand = SIDE_BY_SIDE  # More of its kind are likely to follow.
+        return self.planner.plan(specs, resolved, leaving, on_demand)
+
+    def replicas_of(self, names: Collection[str]) -> list[Replica]:
+        return [model.replica for name, model in self.models.items() if name in names]
+
+    async def start(
+        self, load: Load, on_planned: Callable[[], None] = lambda: None
+    ) -> asyncio.Task[None]:
+        """Return once the models serve, with a task that ends when what they replace has stopped.
+
+        If one of them raises StartupError, nothing has changed. A new optional model is the
+        exception: nobody waits for its engine, and its routes answer 503 until it is up. A model
+        that loads on demand raises NoRoomError or NeverFitsError before its engine starts.
+        """
+        specs = load.specs
+        if any(spec.on_demand for spec in specs.values()):
+            self.budget.check(", ".join(specs), load.need, self.replicas_of(specs))
+        elif load.plans:
+            staying = [model.plan for name, model in self.models.items() if name not in specs]
+            for line in memory_report(
+                self._machine, self.budget.set_aside, [*staying, *load.plans]
+            ):
+                log.info("%s", line)
+        if load.keys is not None and not self.catalog.entries:
+            self.keys = load.keys  # /metrics is served while the first models load.
+        is_tight = bool(self.budget.shortfall(load.need))
+        replaced = [self.models[name] for name in specs if name in self.models]
+        in_the_way = [each for each in replaced if is_tight or _must_stop_first(each, specs)]
+        added = dict(self._add_replica(specs[plan.name], plan) for plan in load.plans)
+        new = {m: each for m, each in added.items() if m in replaced or not _starts_alone(m.spec)}
+        for model in added.keys() - new.keys():
+            self._start_optional(model, load.unresolved.get(model.name))
+        on_planned()
+        try:
+            await asyncio.gather(*(model.make_way() for model in in_the_way))
+            await asyncio.gather(*(replica.start() for replica in new.values()))
+        except BaseException as error:
+            await asyncio.gather(*(self._retire(*each) for each in added.items()))
+            if isinstance(error, StartupError):
+                await asyncio.gather(*map(self._restore, in_the_way))
+            raise
+        for model in new:
+            model.spec = specs[model.name]
+        before = {model: model.switch_to(replica) for model, replica in new.items()}
+        old = {model: each for model, each in before.items() if each is not model.replica}
+        if load.keys is not None and not any(spec.on_demand for spec in specs.values()):
+            self.keys = load.keys
+        self._index()
+        return self._in_background(self._retire_all(old), list(old.values()))
+
+    def evict(self, name: str) -> asyncio.Task[None]:
+        """Take no more requests for a model, finish those that it has, and free its memory."""
+        model = self.models.pop(name)
+        self._index()
+        return self._in_background(self._drain(model), list(model.replicas))
+
+    async def unload(self, name: str) -> None:
+        await asyncio.shield(self.evict(name))
+
+    async def close(self) -> None:
+        self._cores.close()
+        await self.on_demand.close()
+        for task in self.stopping:
+            task.cancel()
+        await asyncio.gather(*self.stopping, return_exceptions=True)
+        await asyncio.gather(*map(self._stop, list(self._recoveries)))
+
+    async def snapshots(self) -> list[ModelSnapshot]:
+        return await asyncio.gather(*(model.snapshot() for model in self.models.values()))
+
+    async def _wait_for(self, spec: ModelSpec, request: Request) -> Model | None:
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(request.deadline and request.deadline - began):
+                if spec.on_demand:
+                    return await self.on_demand.wait_for(spec, request)
+                if not self._changing.locked():
+                    raise unavailable("backend_unavailable", f"Backend '{spec.name}' is down.")
+                await self._changed.wait()  # A reload has stopped it to make room.
+                return None
+        except TimeoutError:
+            message = f"The model '{spec.name}' was not loaded by the deadline. Retry shortly."
+            raise unavailable("loading", message) from None
+        finally:
+            request.waited(time.monotonic() - began)
 
     def _add_replica(self, spec: ModelSpec, plan: ModelPlan) -> tuple[Model, Replica]:
+        self.metrics.declare(plan.name)
+        self.metrics.loads.labels(plan.name).inc()
         if model := self.models.get(plan.name):
-            return model, model.add_replica(plan)
+            return model, model.add_replica(spec, plan)
         new = Model(
             *(spec, plan, self._settings, self.budget, self.store, self.metrics),
             *(self._index, self._on_trouble),
         )
         self.models[plan.name] = new
-        self._recoveries[new] = Recovery(new, lambda: self.load([new.spec], may_pause=True))
-        self.metrics.declare(plan.name)
+        self._recoveries[new] = Recovery(new, lambda: self._recover(new))
         return new, new.replica
 
     def _start_optional(self, model: Model, problem: Exception | None) -> None:
@@ -182,6 +247,31 @@ class Registry:
         else:
             self._recoveries[model].start_in_background()
 
+    async def _recover(self, model: Model) -> None:
+        async with self.changing():
+            if model.replica.trouble:
+                await self.load([model.spec])
+
+    async def _restore(self, model: Model) -> None:
+        """Start a model's old plan again, since what it stopped for has failed."""
+        if model.is_making_way and not model.replica.trouble:
+            replica = model.add_replica(model.spec, model.plan)
+            with suppress(StartupError):  # The switch then reports its trouble.
+                await replica.start()
+            model.switch_to(replica)
+        model.is_making_way = False
+
+    def _in_background(
+        self, stopping: Coroutine[None, None, None], replicas: Collection[Replica]
+    ) -> asyncio.Task[None]:
+        task = asyncio.create_task(stopping)
+        self.stopping[task] = replicas
+        task.add_done_callback(self.stopping.pop)
+        return task
+
+    async def _retire_all(self, old: Mapping[Model, Replica]) -> None:
+        await asyncio.gather(*(self._retire(*each) for each in old.items()))
+
     async def _retire(self, model: Model, replica: Replica) -> None:
         if replica is model.replica:  # The model has no other.
             await self._stop(model)
@@ -189,28 +279,43 @@ class Registry:
             await replica.drain()
             await model.remove_replica(replica)
 
+    async def _drain(self, model: Model) -> None:
+        await self._recoveries[model].stop()
+        model.refuse_if_stopped()
+        await model.drain()
+        await self._stop(model)
+
     async def _stop(self, model: Model) -> None:
         if self.models.get(model.name) is model:
             del self.models[model.name]
             self._index()
-        if recovery := self._recoveries.pop(model, None):
+        if recovery := self._recoveries.get(model):
             await recovery.stop()
         await model.stop()
-        self._draining.discard(model)
-        if model.name not in self.models:
+        self._recoveries.pop(model, None)
+        if model.name not in self.models and model.name not in self.declared:
             self.metrics.forget(model.name)
 
     def _index(self) -> None:
-        models = self.models.values()
-        self.catalog = Catalog([model.entry for model in models if self.ready(model.name)])
+        entries: list[Entry | None] = []
+        for name in {**self.declared, **self.models}:
+            spec = self.declared.get(name)
+            if spec and spec.on_demand:  # Its entry is the same whether it is loaded or not.
+                entries.append(Entry(spec, declared_routes(spec)))
+            elif model := self.ready(name):
+                entries.append(model.entry)
+            elif spec:
+                entries.append(self.catalog.entries.get(name))
+        self.catalog = Catalog(list(filter(None, entries)))
         self.default = self.ready(self.catalog.default)
-        for model in models:  # /metrics is served while models load, so it needs the keys then.
-            if model.plan.is_default and model.plan.engine:
-                self.keys = model.plan.engine.api_keys
 
     def _on_trouble(self, model: Model, trouble: Exception) -> None:
         if self.models.get(model.name) is not model:  # It is being unloaded.
             model.refuse_if_stopped()
+        elif model.spec.on_demand:
+            if not isinstance(trouble, FileChangedError):
+                self.on_demand.failed(model.name, trouble)
+            self.evict(model.name)
         elif model.spec.optional or isinstance(trouble, FileChangedError):
             self._recoveries[model].begin()
         else:
@@ -219,11 +324,10 @@ class Registry:
                 self.failure.set_result(trouble)
 
 
-def _fits_beside(new: ResolvedEngine | None, old: Replica, budget: Budget) -> bool:
-    """Whether the new engine would get as much memory as the old has, while that still serves."""
-    before = old.plan.engine
-    if not (new and before) or new.gpus or old.state is not State.READY:
-        return False
-    sizes = [files.model.size if files.model else 0 for files in (new.files, before.files)]
-    needed = before.memory + max(0, sizes[0] - sizes[1])
-    return budget.available is None or budget.available >= needed
+def _starts_alone(spec: ModelSpec) -> bool:
+    return spec.optional and not spec.on_demand
+
+
+def _must_stop_first(model: Model, specs: Mapping[str, ModelSpec]) -> bool:
+    keeps_its_port = model.spec.port and model.spec.port == specs[model.name].port
+    return bool(keeps_its_port) or model.replica.state is not State.READY

@@ -59,6 +59,7 @@ class Metrics:
         self.prompt_bytes = Gauge(
             "llama_gateway_prompt_store_bytes", "The size of saved prompts.", registry=registry
         )
+        self.loads = counter("loads", "Loads and replacements of a backend.", "backend")
         self.startup = Gauge(
             "llama_gateway_startup_seconds",
             "The length of each phase of the start.",

@@ -51,6 +51,15 @@ def resolve_models(request: ModelRequest) -> ModelFiles:
         raise StartupError(f"Cannot prepare the model: {error}. {remedy}") from None
 
 
+def names_no_model(request: ModelRequest) -> bool:
+    """Whether no setting names a model, and SageMaker's folder holds nothing that may be one."""
+    named = (request.model, request.model_dir, request.hf_repo, request.hf_model_id)
+    if any(named) or request.engine_fetches_model:
+        return False
+    found = survey(SAGEMAKER_FOLDER)
+    return not (found.of(Kind.GENERATIVE) or found.faults or found.checkpoint())
+
+
 class _Resolver:
     def __init__(self, request: ModelRequest) -> None:
         self._request = request

@@ -16,7 +16,8 @@ from llama_supervisor.flags import checks
 from llama_supervisor.flags.read import EngineFlags, read_flags
 from llama_supervisor.flags.sources import model_request, without_sources
 from llama_supervisor.machine import cpu_flags
-from llama_supervisor.models.resolve import resolve_models
+from llama_supervisor.models.resolve import names_no_model, resolve_models
+from llama_supervisor.models.types import ModelFiles
 from llama_supervisor.plan.command import engine_environment
 from llama_supervisor.plan.fit_params import estimate_models
 from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
@@ -45,7 +46,12 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
 
     engines = []
     for spec, flags, keys in zip(specs, all_flags, all_keys, strict=True):
-        files = resolve_models(model_request(flags, spec.environ, spec.primary))
+        request = model_request(flags, spec.environ, spec.primary)
+        if spec.may_lack_model and names_no_model(request):
+            empty = ResolvedEngine(spec.name, probed, flags, ModelFiles(None), {}, keys)
+            engines.append(replace(empty, lacks_model=True))
+            continue
+        files = resolve_models(request)
         flags = without_sources(flags, files)
         env = engine_environment(spec.environ) | libraries
         downloads = cache_dir() / "urls" if flags.text("--model-url") else None
@@ -53,7 +59,9 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
             downloads.mkdir(exist_ok=True)
         adapters = checks.adapter_bytes(flags)
         engine = ResolvedEngine(spec.name, probed, flags, files, env, keys, adapters, downloads)
-        engines.append(replace(engine, estimates=estimate_models(engine)))
+        engines.append(
+            replace(engine, estimates=estimate_models(engine), starts_often=spec.starts_often)
+        )
     return engines
 
 

@@ -50,6 +50,8 @@ def plan_engines(
     ):
         defaults = [*model_choices(engine), *threads, *sizing.choices, *_gpu_layers(engine)]
         defaults += _fit(engine, sizing.choices) + _leave_room(engine, sizing, sizings)
+        if engine.starts_often:
+            defaults.append(Choice("--no-warmup", (), "a request is waiting to do the same"))
         parts = {device: dict(parts) for device, parts in sizing.used.parts.items()}
         plans.append(build_plan(engine, socket, prompt_folder, defaults, parts))
         _report(engine, sizing, plans[-1])

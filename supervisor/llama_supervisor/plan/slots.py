@@ -23,6 +23,7 @@ SHARED_MACHINE_EXTRA = 1536 * MIB  # On a shared machine, slots get at most this
 # Callers come in powers of two. With 14 slots, 16 of them would run as 14 and then 2.
 _SLOT_COUNTS = (32, 16, 8, 4)
 _CPU_SLOTS = 16
+_QUICK_CONTEXT = 8192  # An engine zeroes its whole KV cache as it starts, while callers wait.
 _TOKENS_FOR_A_SLOT = 256  # A short chat needs this much of a shared cache.
 _SPARE = 512 * MIB  # Slots leave this, or an eighth of the room, for cached prompts.
 _LAYOUT_FLAGS = ("--parallel", "--kv-unified", "--kv-unified-per-slot")
@@ -75,11 +76,17 @@ def choose_layout(
             Choice("--kv-unified", (), "so that each slot keeps the whole context"),
         ]
 
-    base = _fit_context(engine, default, room, dedicated)
+    longest = default
+    if engine.starts_often and least_layout(engine, ubatch) != default:
+        caches = 1 if default.shared else default.slots
+        longest = replace(default, tokens=min(default.tokens, caches * _QUICK_CONTEXT))
+    base = _fit_context(engine, longest, room, dedicated)
     why = "as asked" if flags.on("--ctx-size") else "the length that the model was trained on"
     if base != default:
         why = f"what memory allows of the default {default.tokens:,}"
-    if own or any(modes(flags, model)):
+    if base == longest != default:
+        why = "a longer context would slow every load"
+    if own or engine.starts_often or any(modes(flags, model)):
         return base, [] if base == default else [Choice("--ctx-size", (str(base.tokens),), why)]
     layout = _add_slots(engine, base, room, dedicated)
     return layout, _layout_choices(layout, base.tokens, why)

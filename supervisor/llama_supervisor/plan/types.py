@@ -20,6 +20,8 @@ class EngineSpec:
     arguments: tuple[str, ...]  # as typed after `serve`: [MODEL] [llama-server arguments]
     environ: Mapping[str, str] = field(repr=False)
     primary: bool = True  # only the primary engine takes its settings from the environment
+    may_lack_model: bool = False  # whether it is no error that nothing names a model
+    starts_often: bool = False  # whether callers wait for its start
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,8 @@ class ResolvedEngine:
     adapter_bytes: int = 0
     downloads: Path | None = None  # the folder in which the engine saves its --model-url
     estimates: tuple[Estimate, ...] = ()  # of the model and its draft; empty if unknown
+    starts_often: bool = False
+    lacks_model: bool = False  # Only its flags and keys are of use. It must not be started.
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:

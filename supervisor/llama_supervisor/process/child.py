@@ -55,6 +55,11 @@ class Child:
         if not self._stopped:  # Its id may since have gone to another process.
             signal_group(self.pid, signal.SIGKILL)
 
+    def suspend(self, suspended: bool) -> None:
+        """Take it off the cores, or let it go on."""
+        if not self.exit.done():
+            signal_group(self.pid, signal.SIGSTOP if suspended else signal.SIGCONT)
+
     async def stop(self) -> None:
         """End it and its descendants, politely first, and relay the last of its output."""
         if not self.exit.done():

@@ -1,0 +1,98 @@
+"""All that the operator has declared: on the command line, in the TOML file and in a folder."""
+
+import logging
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from llama_gateway.config import MAIN, ModelSpec, declared_models
+from llama_supervisor.errors import StartupError
+from llama_supervisor.flags.argv import is_flag, split_item
+from llama_supervisor.models.files import first_shard
+from llama_supervisor.models.folder import survey
+from llama_supervisor.models.listing import named_gguf
+from llama_supervisor.models.types import Kind
+
+log = logging.getLogger(__name__)
+
+_FLAG = "--models-dir"
+_COMPANIONS = (Kind.PROJECTOR, Kind.ADAPTER, Kind.HEAD)
+_SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Declarations:
+    backends: Sequence[ModelSpec]  # The main model comes first.
+    folder: Sequence[ModelSpec] = ()
+
+    def amended(self, amendments: Mapping[str, Mapping[str, Any]]) -> "Declarations":
+        def amend(specs: Sequence[ModelSpec]) -> list[ModelSpec]:
+            return [replace(spec, **amendments.get(spec.name, {})) for spec in specs]
+
+        return replace(self, backends=amend(self.backends), folder=amend(self.folder))
+
+    def models(self, *, has_main: bool) -> list[ModelSpec]:
+        """Without a main model, the folder's models take the settings that it would have had."""
+        if has_main:
+            return [*self.backends, *self.folder]
+        main, *others = self.backends
+        return others + [
+            replace(spec, arguments=(*main.arguments, *spec.arguments), stands_in=True)
+            for spec in self.folder
+        ]
+
+
+def read_declarations(arguments: Sequence[str], file: str | None) -> Declarations:
+    """This reads the disk. Whether there is a main model is known only once it is resolved."""
+    arguments, folder = _take_folder(arguments)
+    main, *others = declared_models(arguments, file)
+    if folder is None:
+        return Declarations([main, *others])
+    found: dict[str, ModelSpec] = {}
+    declared = {name for spec in (main, *others) for name in (spec.name, *spec.aliases)}
+    for name, path in _models_in(folder):
+        if name == MAIN or name in found or not name.isprintable():
+            log.warning("%r is not served, because its name is taken or is not text.", str(path))
+        elif name not in declared:  # A table of the same name takes its place.
+            aliases = (path.name,) if path.name != name else ()
+            found[name] = ModelSpec(name, model=str(path), aliases=aliases, on_demand=True)
+    if not found:
+        log.warning("%s holds no model to load on demand.", folder)
+    has_table = not main.runs_like(ModelSpec(MAIN, is_default=True, arguments=tuple(arguments)))
+    return Declarations([replace(main, may_be_absent=not has_table), *others], [*found.values()])
+
+
+def _take_folder(arguments: Sequence[str]) -> tuple[Sequence[str], Path | None]:
+    words = [word for item in arguments for word in split_item(item)]
+    if _FLAG not in words:
+        return arguments, None
+    at = words.index(_FLAG)
+    value = "".join(words[at + 1 : at + 2]).strip()
+    if not value or is_flag(value) or words.count(_FLAG) > 1:
+        raise StartupError(f"Give {_FLAG} once, with a folder after it.")
+    return words[:at] + words[at + 2 :], Path(value).expanduser().absolute()
+
+
+def _models_in(folder: Path) -> Iterator[tuple[str, Path]]:
+    """A damaged model is listed too, so that its callers get its error and not another model."""
+    try:
+        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
+    except OSError as error:
+        raise StartupError(
+            f"{_FLAG} names {folder}, which cannot be listed ({error.strerror}). Name a folder "
+            "that holds GGUF files or model folders."
+        ) from None
+    kinds = survey(folder, depth=1).ggufs
+    for path in paths:
+        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir may raise PermissionError)
+            inside = survey(path)
+            is_damaged = inside.faults and os.access(path, os.R_OK) and path.name != "__MACOSX"
+            if inside.of(Kind.GENERATIVE) or inside.checkpoint() or is_damaged:
+                yield path.name, path
+        elif kinds.get(path) in _COMPANIONS:
+            continue
+        elif named_gguf(path) and first_shard(path.name) == path.name:
+            yield _SUFFIX.sub("", path.name), path

@@ -1,0 +1,58 @@
+"""Choose the models to unload so that another fits. This is a pure function of what it is given.
+
+Idle models go first, the least recently used before the others. A model that is in constant use
+would never be idle, so it has a turn. When that is over it can be chosen too: it then finishes
+the requests that it has, and later ones wait for its next load.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_SHORTEST_REST = 0.1
+_SHORTEST_TURN = 2
+_LONGEST_TURN = 20  # SageMaker gives a caller only 60 s.
+
+
+@dataclass(frozen=True)
+class Loaded:
+    name: str
+    memory: Counter[str]  # These are bytes on each device.
+    ready_at: float
+    load_seconds: float
+    idle_since: float | None  # A model that has requests has none.
+
+    @property
+    def rest(self) -> float:
+        """The pause between one caller's requests must not count as idleness."""
+        return max(_SHORTEST_REST, self.load_seconds / 4)
+
+    @property
+    def turn(self) -> float:
+        """With this, loading takes a fifth of the time at most, unless it is very slow."""
+        return min(_LONGEST_TURN, max(_SHORTEST_TURN, 4 * self.load_seconds))
+
+
+def choose(
+    models: Sequence[Loaded], shortfall: Counter[str], waiting_since: float, now: float
+) -> list[str]:
+    """The models that free `shortfall`, or none if the caller has to wait longer."""
+
+    def is_idle(model: Loaded) -> bool:
+        return model.idle_since is not None and now - model.idle_since >= model.rest
+
+    def had_its_turn(model: Loaded) -> bool:
+        return now - max(waiting_since, model.ready_at) >= model.turn
+
+    def is_enough(chosen: Sequence[Loaded]) -> bool:
+        return not shortfall - sum((model.memory for model in chosen), Counter[str]())
+
+    chosen = sorted(filter(is_idle, models), key=lambda model: model.idle_since or 0)
+    in_use = (model for model in models if had_its_turn(model) and not is_idle(model))
+    chosen += sorted(in_use, key=lambda model: model.ready_at)
+    if not is_enough(chosen):
+        return []
+    for model in reversed(chosen):  # Spare every one that can be spared, the most wanted first.
+        if is_enough(others := [each for each in chosen if each is not model]):
+            chosen = others
+    return [model.name for model in chosen]

@@ -1,0 +1,100 @@
+"""From declarations to plans that fit the budget. Nothing here starts or stops an engine."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from llama_gateway.config import MAIN, ModelSpec
+from llama_gateway.loading.client import resolve_in_child
+from llama_gateway.loading.plan import (
+    ModelPlan,
+    engine_specs,
+    plan_models,
+    share_of,
+    socket_paths,
+    unresolved_plan,
+)
+from llama_gateway.serving.budget import Budget
+from llama_gateway.serving.surroundings import PROMPT_FOLDER
+from llama_supervisor.errors import StartupError
+from llama_supervisor.machine import Machine
+from llama_supervisor.plan.estimate import HOST
+from llama_supervisor.plan.types import ResolvedEngine
+
+Resolved = dict[str, ResolvedEngine | StartupError]  # Only an optional model can be an error.
+
+
+@dataclass(frozen=True)
+class Load:
+    """Models that start together, or not at all."""
+
+    specs: Mapping[str, ModelSpec]
+    plans: Sequence[ModelPlan]
+    unresolved: Mapping[str, StartupError]
+    keys: Sequence[str] | None = field(repr=False)  # The main model's, if it was resolved.
+
+    @property
+    def need(self) -> Counter[str]:
+        return sum((plan.need for plan in self.plans), Counter[str]())
+
+
+class Planner:
+    def __init__(self, binary: str | None, machine: Machine, budget: Budget, folder: str) -> None:
+        self._binary = binary
+        self._machine = machine
+        self._budget = budget
+        self._socket_path = socket_paths(folder)
+        self._prompt_folder = str(Path(folder, PROMPT_FOLDER))
+
+    async def resolve(
+        self, specs: Sequence[ModelSpec], optional: Sequence[ModelSpec] = ()
+    ) -> Resolved:
+        """Find the models' files, which may take minutes. Those that are `optional` may fail."""
+        resolved = await self._resolve([spec for spec in specs if spec not in optional])
+        for spec in optional:
+            try:
+                resolved |= await self._resolve([spec])
+            except StartupError as error:
+                resolved[spec.name] = error
+        return resolved
+
+    def plan(
+        self,
+        specs: Sequence[ModelSpec],
+        resolved: Resolved,
+        leaving: Collection[object],
+        on_demand: int,
+    ) -> Load:
+        """Size models for the memory that they have once the `leaving` replicas are gone.
+
+        `on_demand` is the number of models that are declared to load on demand.
+        """
+        engines = {name: it for name, it in resolved.items() if isinstance(it, ResolvedEngine)}
+        failed = {name: it for name, it in resolved.items() if isinstance(it, StartupError)}
+        found = [spec for spec in specs if spec.name not in failed]
+        in_order = [engines[spec.name] for spec in found if spec.is_engine]
+        capacity = self._budget.capacity(leaving)
+        room = share_of(self._machine.memory and capacity[HOST], in_order, on_demand)
+        taken = {name: size - capacity[name] for name, size in self._budget.gpus.items()}
+        plans = plan_models(
+            found, in_order, self._machine, room, self._socket_path, self._prompt_folder, taken
+        )
+        plans += [unresolved_plan(spec) for spec in specs if spec.name in failed]
+        keys = engines[MAIN].api_keys if MAIN in engines else None
+        return Load({spec.name: spec for spec in specs}, plans, failed, keys)
+
+    async def _resolve(self, specs: Sequence[ModelSpec]) -> Resolved:
+        wanted = await asyncio.to_thread(engine_specs, specs)  # This looks at the disk.
+        engines = await resolve_in_child(wanted, self._binary)
+        return {engine.name: self._with_whole_gpus(engine) for engine in engines}
+
+    def _with_whole_gpus(self, engine: ResolvedEngine) -> ResolvedEngine:
+        """Count our own engines' memory as free, since the budget keeps track of that."""
+        promised, gpus = self._budget.gpus_promised, []
+        for gpu in engine.binary.gpus:
+            size = min(gpu.total, gpu.free + promised.get(gpu.name, 0))
+            self._budget.gpus[gpu.name] = size
+            gpus.append(replace(gpu, total=size, free=size))
+        return replace(engine, binary=replace(engine.binary, gpus=tuple(gpus)))

@@ -1,0 +1,122 @@
+"""Make the registry match the declarations. The start is the first such change.
+
+Only models that differ are replaced, and if any of them fails, nothing has changed.
+"""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from llama_gateway.config import MAIN, ModelSpec
+from llama_gateway.loading.declarations import Declarations
+from llama_gateway.serving.model import Model
+from llama_gateway.serving.planner import Load, Resolved
+from llama_gateway.serving.registry import Registry
+from llama_supervisor.errors import StartupError
+from llama_supervisor.models.types import ModelFiles
+from llama_supervisor.plan.types import ResolvedEngine
+
+log = logging.getLogger(__name__)
+
+
+async def apply(
+    registry: Registry, declared: Declarations, on_planned: Callable[[], None] = lambda: None
+) -> None:
+    async with registry.changing():
+        specs, resolved = await _resolve(registry, declared.amended(registry.amendments))
+        changed = [
+            each for each in specs if _differs(registry.models.get(each.name), each, resolved)
+        ]
+        starting = [spec for spec in changed if not spec.on_demand]
+        removed = _removed(registry, specs)
+        leaving = registry.replicas_of([spec.name for spec in (*starting, *removed)])
+        on_demand = sum(spec.on_demand for spec in specs)
+        load = registry.planner.plan(starting, resolved, leaving, on_demand)
+        # The start only warns, since an estimate can be too high. Now others could be harmed.
+        if registry.models and not load.need <= sum((r.plan.need for r in leaving), Counter[str]()):
+            registry.budget.check_capacity(", ".join(load.specs), load.need, leaving)
+        await _start(registry, load, removed, on_planned)
+        registry.declare(specs)
+        for spec in removed:
+            if spec.name in registry.models:
+                registry.evict(spec.name)
+        for spec in changed:
+            if spec.on_demand:
+                await _replace_or_unload(registry, spec, resolved)
+
+
+async def _resolve(registry: Registry, declared: Declarations) -> tuple[list[ModelSpec], Resolved]:
+    """Find the files of all that is or will be loaded. The main model's settings hold the keys."""
+    models, planner = registry.models, registry.planner
+    wanted = [
+        spec
+        for spec in declared.backends
+        if spec.is_default or not (spec.on_demand or _is_recovering(models.get(spec.name), spec))
+    ]
+    optional = [spec for spec in wanted if spec.optional and spec.name not in models]
+    resolved = await planner.resolve(wanted, optional)
+    main = resolved[MAIN]
+    specs = declared.models(has_main=isinstance(main, ResolvedEngine) and not main.lacks_model)
+    loaded = [each for each in specs if each.on_demand and registry.ready(each.name)]
+    return specs, resolved | await planner.resolve([s for s in loaded if not s.is_default])
+
+
+def _is_recovering(model: Model | None, spec: ModelSpec) -> bool:
+    return bool(model and spec.optional and model.replica.trouble and spec.runs_like(model.spec))
+
+
+def _differs(model: Model | None, spec: ModelSpec, resolved: Resolved) -> bool:
+    if model is None or not spec.runs_like(model.spec):
+        return True
+    found, running = resolved.get(spec.name), model.plan.engine
+    if not (isinstance(found, ResolvedEngine) and running):
+        return False
+    return _paths(found.files) != _paths(running.files)
+
+
+def _paths(files: ModelFiles) -> list[object]:
+    return [each and each.path for each in (files.model, files.projector, files.draft)]
+
+
+def _removed(registry: Registry, specs: Sequence[ModelSpec]) -> list[ModelSpec]:
+    """The loaded models that are no longer declared, or that now load on demand."""
+    new = {spec.name: spec for spec in specs}
+    return [
+        model.spec
+        for name, model in registry.models.items()
+        if name in registry.declared and registry.ready(name)
+        if name not in new or new[name].on_demand > model.spec.on_demand
+    ]
+
+
+async def _start(
+    registry: Registry, load: Load, removed: Sequence[ModelSpec], on_planned: Callable[[], None]
+) -> None:
+    """Removed models stop first only if their memory or port is needed. Their requests wait."""
+    replaced = registry.replicas_of(load.specs)
+    is_tight = any(registry.budget.capacity(replaced)[d] < size for d, size in load.need.items())
+    ports = {spec.port for spec in load.specs.values() if spec.port}
+    early = [spec for spec in removed if is_tight or spec.port in ports]
+    await asyncio.gather(*(registry.evict(spec.name) for spec in early))
+    await registry.on_demand.make_room(load.need, replaced)
+    try:
+        await registry.start(load, on_planned)
+    except StartupError:
+        if lasting := [spec for spec in early if not spec.on_demand]:
+            await registry.load(lasting)
+        raise
+
+
+async def _replace_or_unload(registry: Registry, spec: ModelSpec, resolved: Resolved) -> None:
+    """A changed model that loads on demand and does not fit twice is loaded at its next request."""
+    if (model := registry.ready(spec.name)) is None:
+        return
+    old = model.replica
+    try:
+        if spec.name in resolved or not spec.is_engine:
+            await registry.start(registry.plan([spec], resolved))
+    except StartupError as error:
+        log.info("Backend '%s' is unloaded instead of replaced. %s", spec.name, error)
+    if registry.ready(spec.name) is model and model.replica is old:
+        registry.evict(spec.name)
