@@ -18,9 +18,10 @@ check: $(DEV)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# Rewrites the table of settings from their declarations.
+# Rewrites the tables of settings and of fields from their declarations.
 docs: $(RUNTIME)
 	$(BIN)/python -m llama_gateway.settings docs/settings.md
+	$(BIN)/python -m llama_gateway.api.field_docs docs/fields.md
 
 # Needs uv. Run it after a change to the dependencies in pyproject.toml.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml

@@ -1,29 +1,95 @@
 """OpenAI's chat completions."""
 
-import logging
+from typing import Any
 
 import orjson
 
 from llama_gateway.api import fields, openai, tools
 from llama_gateway.api.assembly import Assembly, Choice
+from llama_gateway.api.checks import conversation, generation, rules, tokens
+from llama_gateway.api.checks.rules import Edit, Rule, Table, each, harmless, refused
 from llama_gateway.api.job import Target
 from llama_gateway.api.spec import ApiSpec, needs_generator
 from llama_gateway.api.transcript import Transcript
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.upstream import Upstream
 
-log = logging.getLogger(__name__)
-
-_UNREAD_FIELDS = ("functions", "audio", "web_search_options", "image", "images")
-
 
 def _check(document: Document, target: Target) -> bool:
     changed = fields.check_messages(document)
-    fields.check_containers(document)
-    for name in filter(document.get, _UNREAD_FIELDS):
-        log.warning("A chat request has '%s', which llama-server does not read.", name)
-    changed |= fields.coerce(document, "logprobs", bool)
+    changed |= generation.check(_TABLE, document, target.features)
     return changed | tools.apply_choice(document, target.features.template_caps)
+
+
+def _logprobs(edit: Edit, value: Any, name: str) -> None:
+    if type(value) is int and value > 1:  # Completions ask for alternatives in this way.
+        edit.offer("top_logprobs", value)
+        edit.put(name, True)
+    edit.changed |= fields.coerce(edit.document, name, bool)
+
+
+def _top_logprobs(edit: Edit, value: Any, name: str) -> None:
+    if value == 0 and edit.document.get("logprobs"):
+        edit.put(name, 1)  # Asked for no alternative, the engine gives no probability at all.
+    elif value == 0:
+        edit.drop(name)
+
+
+def _functions(edit: Edit, value: Any, name: str) -> None:
+    if edit.document.get("function_call") != "none":
+        raise rules.unsupported(name, "This older form is not served. Send them as 'tools'.")
+
+
+def _thinking(edit: Edit, value: Any, name: str) -> None:
+    """Anthropic's and DeepSeek's `thinking`, OpenRouter's `reasoning`, and Ollama's `think`."""
+    given = value if isinstance(value, dict) else {"enabled": value}
+    switch = given.get("enabled", given.get("type"))
+    if switch in (True, False, "enabled", "disabled"):
+        conversation.template_argument(edit, switch in (True, "enabled"), "enable_thinking")
+    if budget := given.get("budget_tokens") or given.get("max_tokens"):
+        edit.offer("thinking_budget_tokens", fields.convert(name, budget, int))
+    if effort := given.get("effort"):
+        edit.offer("reasoning_effort", effort)
+
+
+_TEXT_ONLY = "The engine answers only in text. /v1/audio/speech can have a backend of its own."
+_FOR_TEMPLATE = "Given to the chat template."
+
+FIELDS: dict[str, Rule[Edit]] = {
+    "messages": Rule("Honoured. See [Messages](#messages).", conversation.messages, ()),
+    **each("system system_prompt instructions", Rule("The system message.", conversation.system)),
+    **each("image images", Rule("Added to the last user's message.", conversation.images)),
+    "tools": Rule(
+        "Functions. A `strict` one's [schema](#schemas) is enforced.", conversation.tools
+    ),
+    **each("tool_choice reasoning_effort reasoning_format", rules.HONOURED_IF_SET),
+    **each("chat_template_kwargs continue_final_message", rules.HONOURED_IF_SET),
+    **each("parallel_tool_calls add_generation_prompt echo", rules.HONOURED),
+    "logprobs": Rule(rules.HONOURED.note, _logprobs),
+    "top_logprobs": Rule("Honoured. With 0, one alternative is given.", _top_logprobs),
+    "enable_thinking": Rule(_FOR_TEMPLATE, conversation.template_argument),
+    "documents": Rule(f"{_FOR_TEMPLATE} 400 if it takes none.", conversation.template_argument),
+    **each("thinking reasoning think", Rule("Its switch, budget and effort.", _thinking)),
+    "thinking_token_budget": rules.spelling_of("thinking_budget_tokens"),
+    "truncate_prompt_tokens": Rule("400 if the conversation is longer."),
+    "functions": Rule("400, unless `function_call` is `none`. Use `tools`.", _functions),
+    "function_call": harmless("It applies only to `functions`."),
+    "audio": refused(_TEXT_ONLY),
+    "modalities": refused(_TEXT_ONLY, unless=["text"]),
+    "web_search_options": refused("There is no search here. Offer a tool.", empty=(None, "")),
+    "moderation": refused("No moderation model runs here. Leave this out."),
+    "chat_template": refused("The template is set at start, with SM_LLAMA_CPP_CHAT_TEMPLATE."),
+    **each(
+        "mm_processor_kwargs media_io_kwargs",
+        refused("Images are sized at start, with SM_LLAMA_CPP_IMAGE_MAX_TOKENS."),
+    ),
+    "include_reasoning": harmless("Reasoning comes apart from the answer, in `reasoning_content`."),
+    "add_special_tokens": harmless("The chat template adds them."),
+    "prediction": harmless("It only speeds up OpenAI's own models."),
+    "verbosity": harmless("It is a hint to OpenAI's own models."),
+    **each("store service_tier safety_identifier", rules.HOSTED),
+}
+_TABLE = Table(FIELDS | generation.FIELDS)
 
 
 async def _render(engine: Upstream, document: Document, text: str) -> str | None:
@@ -136,6 +202,7 @@ SPEC = ApiSpec(
     extensible=True,
     missing=needs_generator,
     check=_check,
+    prepare=tokens.prepare,
     render=_render,
     assemble=_Assembly.start,
     transcribe=_Transcript,

@@ -1,9 +1,13 @@
 """OpenAI's text completions."""
 
+from typing import Any
+
 import orjson
 
 from llama_gateway.api import fields, openai
 from llama_gateway.api.assembly import Assembly
+from llama_gateway.api.checks import generation, rules, tokens
+from llama_gateway.api.checks.rules import Edit, Rule, Table, each, refused
 from llama_gateway.api.job import Target
 from llama_gateway.api.spec import ApiSpec, needs_generator
 from llama_gateway.api.transcript import Transcript, extend_prompt
@@ -15,11 +19,44 @@ from llama_gateway.serving.upstream import Upstream
 def _check(document: Document, target: Target) -> bool:
     if document.get("prompt") is None:
         raise invalid("prompt", "'prompt' is required. Give the text to continue.")
-    for name, neutral in (("echo", False), ("suffix", ""), ("best_of", 1)):
-        if document.get(name) not in (None, neutral):
-            raise invalid(name, f"llama-server cannot honour '{name}'. Leave it out.")
-    fields.check_containers(document)
-    return type(document.get("logprobs")) is str and fields.coerce(document, "logprobs", int)
+    return generation.check(_TABLE, document, target.features)
+
+
+def _logprobs(edit: Edit, value: Any, name: str) -> None:
+    """Asked for no alternative, the engine would give no probability at all."""
+    if value is False:
+        edit.drop(name)
+    else:
+        edit.changed |= value is True
+        edit.put(name, 1 if value is True else max(1, fields.convert(name, value, int)))
+
+
+def _cannot(remedy: str) -> Rule[Edit]:
+    def apply(edit: Edit, value: Any, name: str) -> None:
+        if value:
+            raise invalid(name, f"llama-server cannot honour '{name}'. {remedy}")
+
+    return Rule(f"400. {remedy}", apply)
+
+
+# llama.cpp's own /completion and /infill have these too.
+PROMPT_FIELDS: dict[str, Rule[Edit]] = {
+    "prompt": rules.HONOURED,
+    "logprobs": Rule("Honoured. With 0, one alternative is given.", _logprobs),
+    "truncate_prompt_tokens": Rule("Only that many of the prompt's last tokens are kept."),
+    "truncation_side": Rule("`right` keeps the first tokens instead."),
+    "add_special_tokens": refused("Send token ids to leave them out.", unless=True),
+    **each(
+        "tools functions system system_prompt chat_template chat_template_kwargs",
+        refused("A prompt gets no chat template. Send 'messages' to chat instead."),
+    ),
+    "image_data": refused("Send images in chat, or in the prompt's 'multimodal_data'."),
+}
+FIELDS = PROMPT_FIELDS | {
+    "echo": _cannot("Put the prompt before the answer yourself."),
+    "suffix": _cannot("/infill takes one, as 'input_suffix'."),
+}
+_TABLE = Table(FIELDS | generation.FIELDS)
 
 
 async def _render(engine: Upstream, document: Document, text: str) -> str:
@@ -66,6 +103,7 @@ SPEC = ApiSpec(
     extensible=True,
     missing=needs_generator,
     check=_check,
+    prepare=tokens.prepare,
     render=_render,
     assemble=_Assembly.start,
     transcribe=_Transcript,

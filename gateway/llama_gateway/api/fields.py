@@ -15,13 +15,15 @@ from llama_supervisor.booleans import parse_boolean
 _WHOLE = """max_tokens max_completion_tokens max_output_tokens n_predict n n_cmpl n_keep n_discard
     n_indent n_probs n_cache_reuse top_k top_logprobs seed min_keep mirostat repeat_last_n id_slot
     dry_allowed_length dry_penalty_last_n t_max_predict_ms best_of dimensions embd_normalize top_n
-    reasoning_budget_tokens thinking_budget_tokens"""
+    reasoning_budget_tokens thinking_budget_tokens thinking_token_budget max_new_tokens num_predict
+    min_tokens min_new_tokens num_beams num_return_sequences random_seed truncate_prompt_tokens"""
 _REAL = """temperature top_p min_p typical_p top_n_sigma frequency_penalty presence_penalty
     repeat_penalty dry_multiplier dry_base dynatemp_range dynatemp_exponent mirostat_tau
-    mirostat_eta xtc_probability xtc_threshold"""
+    mirostat_eta xtc_probability xtc_threshold repetition_penalty"""
 _SWITCHES = """stream echo cache_prompt ignore_eos parallel_tool_calls add_generation_prompt
     return_tokens return_progress timings_per_token post_sampling_probs return_text add_special
-    parse_special with_pieces"""
+    parse_special with_pieces do_sample enable_thinking use_beam_search skip_special_tokens
+    include_stop_str_in_output add_special_tokens normalize raw_scores return_documents"""
 _TYPES: dict[str, type] = {
     **dict.fromkeys(_WHOLE.split(), int),
     **dict.fromkeys(_REAL.split(), float),
@@ -31,11 +33,11 @@ _WANTED = {int: "a whole number", float: "a number", bool: "true or false"}
 # The engine silently drops these fields when they have another type.
 _CONTAINERS = {
     "stop": (str | list, "a text or a list of texts"),
-    "response_format": (dict, 'an object such as {"type": "json_object"}'),
     "logit_bias": (dict | list, "an object of token ids and biases"),
     "stream_options": (dict, "an object"),
     "chat_template_kwargs": (dict, "an object"),
 }
+_BLANKS = ("", "null", "none", "undefined")  # Forms and templates write these for "not set".
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -61,10 +63,17 @@ def _number(text: str) -> float | None:
     return number if math.isfinite(number) and -(2**63) <= number < 2**64 else None
 
 
+def is_blank(value: Any) -> bool:
+    return isinstance(value, str) and value[:64].strip().lower() in _BLANKS
+
+
 def coerce(holder: Document, name: str, wanted: type) -> bool:
     value = holder.get(name)
     if value is None:
         return False
+    if is_blank(value):
+        del holder[name]
+        return True
     holder[name] = convert(name, value, wanted)
     return holder[name] is not value
 

@@ -2,9 +2,11 @@
 
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 from llama_gateway.api import defaults, engine_errors, fields
 from llama_gateway.api.body import documents, multipart
+from llama_gateway.api.checks import tokens
 from llama_gateway.api.job import JSON, Job, Target, own_reply
 from llama_gateway.api.media import attachments
 from llama_gateway.api.media.load import inline
@@ -32,6 +34,11 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
     changed, media = await offload(job.size, _adapt, target, document, body)
     if media:
         changed |= await inline(job, media, features)
+    if features.llama and (prepare := APIS[target.route.api].prepare):
+        changed |= await prepare(job, target, document)
+    if _offers_tools_and_schema(target, document):
+        job.headers.popall("Accept-Encoding", None)  # We read the answer ourselves.
+        return tools_first(partial(_send, job, target), document)
     if changed or body is None:
         body = await job.serialize(document)
     if answer and features.llama:
@@ -55,20 +62,28 @@ async def _forward_as_chat(
         await inline(job, media, target.features)
     job.request.routed(target.model.name, target.route.path)  # The first route is the label.
     job.headers.popall("Accept-Encoding", None)  # We read the answer ourselves.
+    await tokens.prepare(job, engine, chat)
     if not target.route.queued:
         count = await count_tokens(job, engine, chat)
         return own_reply({"input_tokens": count} | translation.count_members)
     if chat.get("stream"):
         chat["stream_options"] = {"include_usage": True}
-
-    async def send(request: Document) -> Events:
-        return pass_on(job, engine, await job.serialize(request), request, JSON)
-
+    send = partial(_send, job, engine)
     events = tools_first(send, chat) if wants_both(chat) else await send(chat)
     writer = translation.writer(document, builder)
     if chat.get("stream") and not document.get("stream"):
         return await collect(events, writer, job.request.deadline)
     return relay(events, writer)
+
+
+def _offers_tools_and_schema(target: Target, document: Document) -> bool:
+    if not (wants_both(document) and target.route.api is Api.CHAT and target.route.queued):
+        return False
+    return target.features.llama and target.features.template_caps.get("supports_tool_calls", True)
+
+
+async def _send(job: Job, target: Target, request: Document) -> Events:
+    return pass_on(job, target, await job.serialize(request), request, JSON)
 
 
 async def pass_on(

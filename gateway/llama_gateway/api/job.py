@@ -12,6 +12,7 @@ from multidict import CIMultiDict
 from llama_gateway.api import defaults, engine_errors
 from llama_gateway.api.body import documents
 from llama_gateway.api.demand import demand_of
+from llama_gateway.api.schemas.answers import checked
 from llama_gateway.api.workers import offload
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Route
@@ -111,10 +112,13 @@ class Job:
             bulk=self.slots is not None,
             authorized=self.request.authorized,
         )
+        events = model.open(call, self.request)
+        if document and features.llama:
+            events = checked(events, document)
         if self.slots is None:
-            return model.open(call, self.request)
+            return events
         slots = self.slots.setdefault(model, asyncio.Semaphore(max(1, features.slots)))
-        return _within(slots, model.open(call, self.request))
+        return _within(slots, events)
 
     async def ask(self, target: Target, document: Document) -> Any:
         """Send a request of our own making, and parse its answer."""

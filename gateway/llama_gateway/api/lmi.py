@@ -2,43 +2,44 @@
 
 from contextlib import aclosing
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import orjson
 from multidict import CIMultiDict
 
 from llama_gateway import sse
-from llama_gateway.api import defaults, engine_errors
+from llama_gateway.api import defaults, engine_errors, fields
 from llama_gateway.api.body import lines
-from llama_gateway.api.fields import convert
+from llama_gateway.api.checks import generation as shared
+from llama_gateway.api.checks import tokens
+from llama_gateway.api.checks.rules import HONOURED, Edit, Rule, Table, each, harmless, refused
 from llama_gateway.api.forward import forward
 from llama_gateway.api.job import Job, Target, own_reply, width
 from llama_gateway.api.table import resolve, resolve_if_served
 from llama_gateway.api.workers import all_in_order, offload
-from llama_gateway.errors import invalid
+from llama_gateway.errors import GatewayError, invalid
 from llama_gateway.serving.dialect import Document
-from llama_gateway.serving.types import Answer, Events, Head, Reply, read_whole
+from llama_gateway.serving.types import Answer, Events, Features, Head, Reply, read_whole
 
-# Each of their parameters maps to the engine's name and its type.
-_NUMBERS: dict[str, tuple[str, type]] = {
-    "max_new_tokens": ("n_predict", int),
-    "max_tokens": ("n_predict", int),
-    "seed": ("seed", int),
-    "temperature": ("temperature", float),
-    "top_k": ("top_k", int),
-    "top_p": ("top_p", float),
-    "min_p": ("min_p", float),
-    "typical_p": ("typical_p", float),
-    "repetition_penalty": ("repeat_penalty", float),
-    "presence_penalty": ("presence_penalty", float),
-    "frequency_penalty": ("frequency_penalty", float),
+_NUMBERS = """max_new_tokens max_tokens seed temperature top_k top_p min_p typical_p
+    repetition_penalty presence_penalty frequency_penalty"""
+_SWITCHES = ("do_sample", "details", "return_full_text", "stream")
+_NO_DETAILS = "The answer cannot hold this. 'details' gives each token's probability."
+
+FIELDS: dict[str, Rule[Edit]] = {
+    **each(f"{_NUMBERS} stream details return_full_text", HONOURED),
+    "do_sample": Rule("If it is absent, setting a sampler switches it on."),
+    "truncate": Rule("Only that many of the prompt's last tokens are kept."),
+    **each("decoder_input_details top_n_tokens logprobs", refused(_NO_DETAILS)),
+    **each("n best_of num_return_sequences", refused("Send a list of inputs instead.", unless=1)),
+    **each("max_length min_length", refused("Use 'max_new_tokens'.")),
+    "length_penalty": refused("The engine has no beam search.", unless=1),
+    **each("use_cache pad_token_id", harmless("It does not change what is generated.")),
 }
-_SWITCHES = ("do_sample", "details", "return_full_text", "stream", "ignore_eos")
-_SUPPORTED = (*_NUMBERS, *_SWITCHES, "stop", "stop_sequences", "grammar")
-# Any other parameter must be off, or stand at a value that asks for nothing.
-_NEUTRAL = dict.fromkeys(
-    ("n", "best_of", "num_beams", "num_return_sequences", "length_penalty", "use_cache"), 1
-) | {"skip_special_tokens": True}
+_TABLE = Table(shared.FIELDS | FIELDS)
+_KNOWN = {*_TABLE, "truncate_prompt_tokens"}
+_NOT_PARAMETERS = {"parameters", "options", "format", "n", "max_length", "min_length"}
 _SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _FINISH_REASONS = {"limit": "length", "word": "stop_sequence"}
 
@@ -58,7 +59,8 @@ async def answer_inputs(job: Job, document: Document) -> Answer:
         return await _embed(job, embedder, prompts)
     target = await resolve(job, job.registry.route("/completion"), document.get("model"))
     defaults.fill(document, target.route, target.model.spec)  # `parameters` override these.
-    options = options_of(document, tgi=job.settings.tgi_compat)
+    read = partial(options_of, tgi=job.settings.tgi_compat)
+    options = await offload(job.size, read, document, target.features)
     if options.stream:
         if len(prompts) > 1:
             raise invalid("stream", "A stream takes one text in 'inputs', not a list.")
@@ -70,7 +72,7 @@ async def answer_inputs(job: Job, document: Document) -> Answer:
 
     async def generate(prompt: str) -> Document:
         with parent.item(len(prompt)) as item:
-            answer = await item.ask(target, options.request | {"prompt": prompt})
+            answer = await item.ask(target, await _request_for(item, target, options, prompt))
         result = Generation(prompt, options).whole(answer)
         job.reserve(len(result["generated_text"]))
         return result
@@ -100,7 +102,7 @@ async def _stream(job: Job, target: Target, generation: "Generation") -> Events:
     as_events = generation.options.tgi or sse.MEDIA_TYPE in accepted
     headers = CIMultiDict({"Content-Type": sse.MEDIA_TYPE if as_events else lines.MEDIA_TYPE})
     frame = b"data:%b\n\n" if as_events else b"%b\n"
-    request = generation.options.request | {"prompt": generation.prompt}
+    request = await _request_for(job, target, generation.options, generation.prompt)
     async with aclosing(job.open(target, await job.serialize(request), request)) as events:
         async for event in events:
             if isinstance(event, Reply):
@@ -108,8 +110,8 @@ async def _stream(job: Job, target: Target, generation: "Generation") -> Events:
             if isinstance(event, Head):
                 yield Head(200, headers, event.error_event if as_events else None)
             elif isinstance(event, bytes):
-                for each in sse.records(event):
-                    for record in generation.records(each):
+                for step in sse.records(event):
+                    for record in generation.records(step):
                         yield frame % orjson.dumps(record)
 
 
@@ -122,41 +124,43 @@ def prompts_of(document: Document) -> list[str]:
     return prompts
 
 
-def options_of(document: Document, *, tgi: bool) -> Options:
+def options_of(document: Document, features: Features, *, tgi: bool) -> Options:
     parameters = document.get("parameters") or {}
     if not isinstance(parameters, dict):
         raise invalid("parameters", "'parameters' must be an object.")
-    given = {"stream": document.get("stream")} | parameters
-    given = {name: value for name, value in given.items() if value is not None}
-    for name, value in given.items():
-        if name not in _SUPPORTED and value and value != _NEUTRAL.get(name):
+    for name, value in parameters.items():
+        if value and (name not in _KNOWN or (name == "best_of" and value not in (1, "1"))):
             message = f"{name[:80]!r} cannot be honoured. Leave it out, or use one of: "
-            raise invalid("parameters", f"{message}{', '.join(_SUPPORTED)}.")
-    on = {name: convert(name, given[name], bool) for name in _SWITCHES if name in given}
-    numbers = {
-        ours: convert(name, given[name], wanted)
-        for name, (ours, wanted) in _NUMBERS.items()
-        if name in given
-    }
-    request = {"n_predict": 100 if tgi else 30, **_SAMPLING, **numbers, **_constraints(given)}
-    if not on.get("do_sample", not numbers.keys().isdisjoint(_SAMPLING)):
+            raise invalid("parameters", f"{message}{', '.join(_NUMBERS.split())}, stop, grammar.")
+    # People also put parameters beside `inputs`. Other fields there may be a table's spare columns.
+    given = {name: document[name] for name in document.keys() & _KNOWN - _NOT_PARAMETERS}
+    given |= {name: value for name, value in parameters.items() if value is not None}
+    given = {k: v for k, v in given.items() if k in _KNOWN and v is not None and v != ""}
+    fields.coerce_scalars(given)
+    on = {name: fields.convert(name, given.pop(name), bool) for name in _SWITCHES if name in given}
+    if (truncate := given.pop("truncate", False)) is not False:
+        kept = -1 if truncate is True else fields.convert("truncate", truncate, int)
+        given["truncate_prompt_tokens"] = kept
+    if "max_new_tokens" in given:
+        given["max_tokens"] = given.pop("max_new_tokens")
+    try:
+        shared.check(_TABLE, given, features)
+    except GatewayError as error:  # Clients know one code for every refused parameter.
+        is_refusal = error.code == "unsupported_value" and error.param in parameters
+        raise (invalid("parameters", error.message) if is_refusal else error) from None
+    request = {"n_predict": given.pop("max_tokens", 100 if tgi else 30), **_SAMPLING, **given}
+    if not on.get("do_sample", not given.keys().isdisjoint(_SAMPLING)):
         request["temperature"] = 0.0
-    stream, details = on.get("stream", False), on.get("details", False)
-    request |= {"stream": stream, "ignore_eos": on.get("ignore_eos", False)}
-    if details:
+    request["stream"] = stream = on.get("stream", False)
+    if details := on.get("details", False):
         request["n_probs"] = 1  # This slows sampling, so it is set only on request.
     return Options(request, stream, details, on.get("return_full_text", False), tgi)
 
 
-def _constraints(given: Document) -> Document:
-    stop = given.get("stop_sequences") or given.get("stop") or []
-    constraints: Document = {"stop": stop if isinstance(stop, list) else [stop]}
-    match given.get("grammar"):
-        case None:
-            return constraints
-        case {"type": "json", "value": dict(schema)}:
-            return constraints | {"json_schema": schema}
-    raise invalid("parameters", """'grammar' must be {"type": "json", "value": SCHEMA}.""")
+async def _request_for(job: Job, target: Target, options: Options, prompt: str) -> Document:
+    request = options.request | {"prompt": prompt}
+    await tokens.prepare(job, target, request)
+    return request
 
 
 @dataclass
@@ -172,8 +176,8 @@ class Generation:
         result: Document = {"generated_text": self._text(answer["content"])}
         if self.options.details:
             steps = answer.get("completion_probabilities", [])
-            tokens = [self._token(step["id"], step["token"], step["logprob"]) for step in steps]
-            result["details"] = self._details(answer) | {"tokens": tokens}
+            listed = [self._token(step["id"], step["token"], step["logprob"]) for step in steps]
+            result["details"] = self._details(answer) | {"tokens": listed}
         return result
 
     def records(self, event: Document) -> list[Document]:

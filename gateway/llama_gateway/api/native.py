@@ -3,11 +3,21 @@
 import orjson
 
 from llama_gateway.api.assembly import Assembly, Choice
+from llama_gateway.api.checks import generation, tokens
+from llama_gateway.api.checks.rules import Table
+from llama_gateway.api.completions import PROMPT_FIELDS
+from llama_gateway.api.job import Target
 from llama_gateway.api.spec import ApiSpec, needs_generator
 from llama_gateway.api.transcript import Transcript, extend_prompt, prompt_tokens
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.upstream import Upstream
 from llama_gateway.serving.usage import count
+
+_TABLE = Table(PROMPT_FIELDS | generation.FIELDS)
+
+
+def _check(document: Document, target: Target) -> bool:
+    return generation.check(_TABLE, document, target.features)
 
 
 async def _render(engine: Upstream, document: Document, text: str) -> str | None:
@@ -75,6 +85,8 @@ SPEC = ApiSpec(
     generates=True,
     extensible=True,
     missing=needs_generator,
+    check=_check,
+    prepare=tokens.prepare,
     render=_render,
     assemble=_Assembly.start,
     transcribe=_transcribe,

@@ -37,6 +37,8 @@ class ApiSpec(Dialect):
     missing: Callable[[Features], str | None] = lambda features: None
     # This one mends a body in place or raises, and says whether it changed anything.
     check: Callable[[Document, Target], bool] = lambda document, target: False
+    # This one does the same where that takes calls to the engine, such as to its tokenizer.
+    prepare: Callable[[Job, Target, Document], Awaitable[bool]] | None = None
     # This one asks the model itself, given the document and its text, and works on the answer.
     answer: Callable[[Job, Target, Document, bytes], Awaitable[Reply]] | None = None
     # With this one, the engine is sent a chat call instead.

@@ -8,6 +8,7 @@ from typing import Any
 
 from llama_gateway.scheduling.types import Capacity, Demand
 from llama_gateway.serving.projector import image_tokens_of
+from llama_gateway.serving.template import check_template
 from llama_gateway.serving.types import Call, Features
 from llama_gateway.serving.upstream import Upstream
 from llama_gateway.telemetry.engine_series import EngineSeries
@@ -18,6 +19,8 @@ _BUSY_POLL_SECONDS = 2  # Polled any faster, the engine never notices that a cal
 _IDLE_WAIT_SECONDS = 0.2
 _BEFORE_SLEEP_SECONDS = 0.3  # An engine can fall asleep after one idle second.
 _LIMIT_FLAGS = ("--predict", "--n-predict")
+_VERBOSE_FLAGS = ("--verbose", "--log-verbose")
+_LEVEL_FLAGS = ("--verbosity", "--log-verbosity")
 
 
 class Engine:
@@ -47,6 +50,10 @@ class Engine:
         caps = dict(props.get("chat_template_caps") or {})
         if props.get("chat_template_tool_use"):  # The engine uses this template for tools.
             caps |= {"supports_tools": True, "supports_tool_calls": True}
+        caps["supports_documents"] = "documents" in props.get("chat_template", "")
+        if self.plan.generates:
+            await check_template(self._upstream, self.plan)
+        (listed, *_) = self.listing.get("data") or [{}]
         modalities = props.get("modalities") or {}
         self.build = props.get("build_info", "")
         self.features = replace(
@@ -58,6 +65,9 @@ class Engine:
             image_tokens=image_tokens_of(self.plan),
             audio=bool(modalities.get("audio")),
             template_caps=caps,
+            vocabulary=(listed.get("meta") or {}).get("n_vocab", 0),
+            adapters=await self._count_adapters(),
+            verbose=self._is_verbose(),
             continues=await self._can_continue(),
             default_limit=self._default_limit(),
             allows_any_origin=await self._allows_any_origin(),
@@ -139,6 +149,18 @@ class Engine:
         contradiction = chat | {"continue_final_message": True, "add_generation_prompt": True}
         return rendered.get("prompt", "").endswith(begun["content"]) and not (
             await self._upstream.ask("/apply-template", contradiction)
+        )
+
+    async def _count_adapters(self) -> int | None:
+        if not any(each.flag in ("--lora", "--lora-scaled") for each in self.plan.choices):
+            return 0
+        adapters = await self._upstream.ask_json("/lora-adapters")
+        return len(adapters) if isinstance(adapters, list) else None
+
+    def _is_verbose(self) -> bool:
+        return any(
+            each.flag in _VERBOSE_FLAGS or (each.flag in _LEVEL_FLAGS and float(each.values[0]) > 9)
+            for each in self.plan.choices
         )
 
     def _default_limit(self) -> int | None:

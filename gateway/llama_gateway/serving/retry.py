@@ -36,7 +36,9 @@ class RetryLoop:
         self._observe_gap = metrics.of(metrics.token_gap, model.name).observe
         self._deadline = request.deadline if call.route.queued else None
         self._admission = Admission(model, call, request, metrics)
-        self._draft = Draft(call, on_engine=model.replica.engine is not None)
+        self._may_assemble = not model.replica.features.verbose
+        on_engine = model.replica.engine is not None
+        self._draft = Draft(call, on_engine=on_engine, may_assemble=self._may_assemble)
         self._attempt: Attempt | None = None
         self._failures: Counter[Failure] = Counter()  # Since the answer last grew.
         self._last_error: AttemptError | None = None

@@ -34,6 +34,9 @@ class Features:
     image_tokens: ImageTokens | None = None
     audio: bool = False
     template_caps: Mapping[str, bool] = field(default_factory=dict)
+    vocabulary: int = 0  # The number of token ids, where that is known.
+    adapters: int | None = None  # The number of LoRA adapters that are loaded.
+    verbose: bool = False  # Whole answers hold a `__verbose` that streams lack.
     allows_any_origin: bool = False
     continues: bool = False  # It can go on with an answer that another process began.
     default_limit: int | None = None  # It applies where a request sets no `max_tokens`.

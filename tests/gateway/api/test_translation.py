@@ -5,7 +5,6 @@ import base64
 import json
 import re
 import time
-from pathlib import Path
 
 import pydantic
 import pytest
@@ -75,17 +74,6 @@ def encoded(data):
 )
 def test_every_field_of_the_sdks_has_a_rule(table, request_type):
     assert set(request_type.__annotations__) - {name.partition(".")[0] for name in table} == set()
-
-
-@pytest.mark.parametrize("table", [RESPONSES_FIELDS, MESSAGES_FIELDS], ids=[RESPONSES, MESSAGES])
-def test_the_docs_hold_the_table(table):
-    names = {}
-    for name, rule in table.items():
-        names.setdefault(rule.note, []).append(f"`{name}`")
-    rows = "".join(f"| {', '.join(group)} | {note} |\n" for note, group in names.items())
-    page = Path(__file__).parents[3] / "docs/responses-and-messages.md"
-    if f"|---|---|\n{rows}\n" not in page.read_text() + "\n":
-        pytest.fail(f"The table in {page.name} should be:\n{rows}", pytrace=False)
 
 
 @pytest.mark.parametrize(

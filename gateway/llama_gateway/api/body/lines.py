@@ -12,6 +12,7 @@ from llama_gateway.errors import GatewayError
 MEDIA_TYPE = "application/jsonlines"
 
 _SUBTYPES = ("jsonl", "json-lines", "ndjson", "ldjson")
+_LINES_READ = 20
 _REQUEST_KEYS = {"messages", "image", "images", "prompt", "input", "inputs", "query", "custom_id"}
 
 
@@ -37,8 +38,10 @@ def split(text: bytes) -> Iterator[bytes]:
 
 def holds_records(text: bytes) -> bool:
     """Say whether text that is not one JSON document is JSON Lines with a wrong content type."""
-    head = list(islice(split(text), 3))
-    return len(head) > 1 and any(map(_is_request, head))
+    head = list(islice(split(text), _LINES_READ))
+    # One request among comments, prose or a Markdown fence is a mistake, and not a batch.
+    records = [line for line in head if line.startswith((b"{", b"[", b'"'))]
+    return len(records) > 1 and any(map(_is_request, records[:3]))
 
 
 def _is_request(line: bytes) -> bool:

@@ -5,9 +5,10 @@ from typing import Any
 
 import orjson
 
+from llama_gateway.api.checks.rules import CACHING, HOSTED, Rule, harmless, refused
 from llama_gateway.api.translation import parts, rules
 from llama_gateway.api.translation.builder import ChatBuilder, role_of
-from llama_gateway.api.translation.rules import AS_IN_CHAT, Rule, harmless, refused, renamed
+from llama_gateway.api.translation.rules import AS_IN_CHAT, renamed
 from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 
@@ -75,7 +76,7 @@ def _tools(builder: ChatBuilder, value: Any, name: str) -> None:
                 description = tool.get("description") or ""
                 if examples := tool.get("input_examples"):
                     description = f"{description}\nExamples: {orjson.dumps(examples).decode()}"
-                builder.add_tool(called, description, tool.get("input_schema"))
+                builder.add_tool(called, description, tool.get("input_schema"), tool.get("strict"))
             case _:
                 raise parts.unreadable(tool, place, "tools with a 'name' and an 'input_schema'")
 
@@ -110,27 +111,29 @@ def _thinking_type(builder: ChatBuilder, value: Any, name: str) -> None:
 
 _NOT_STORED = refused("Nothing is stored here. Send the whole conversation in 'messages'.")
 
-FIELDS: dict[str, Rule] = {
+FIELDS: dict[str, Rule[ChatBuilder]] = {
     **dict.fromkeys(["container", "mcp_servers"], refused("No tools run here. Use 'tools'.")),
     **dict.fromkeys(["thread", "resumption"], _NOT_STORED),
     "compaction": refused("Conversations are not compacted here. Ask for a summary in a message."),
     **dict.fromkeys(["n", "n_cmpl"], rules.ONE_ANSWER),
     "system": Rule("The start of the system message.", _system),
     "messages": Rule("Text, images, documents, thinking, tool calls and results.", _messages),
-    "tools": Rule("Tools with an `input_schema`. See [Tools](#tools).", _tools),
+    "tools": Rule(
+        "Tools with an `input_schema`. See [Tools](responses-and-messages.md#tools).", _tools
+    ),
     "tool_choice": Rule("All four types, and `disable_parallel_tool_use`.", _tool_choice),
     "stop_sequences": Rule("They end the text, and the answer names the one.", _stop_sequences),
     **dict.fromkeys(["output_format", "output_config.format"], Rule("Enforced.", _format)),
     "output_config.effort": renamed("reasoning_effort"),
     "thinking.type": Rule("`enabled` and `disabled` switch thinking.", _thinking_type),
     "thinking.budget_tokens": renamed("thinking_budget_tokens"),
-    "thinking.display": Rule("`omitted` leaves thinking blocks empty.", lambda *_: None),
+    "thinking.display": Rule("`omitted` leaves thinking blocks empty."),
     "metadata.user_id": renamed("user"),
     **dict.fromkeys(["model", "max_tokens", "stream", "temperature", "top_p", "top_k"], AS_IN_CHAT),
     "context_management": harmless("An input that is too long gets a 400, and is never shortened."),
-    "cache_control": rules.CACHING,
-    **dict.fromkeys(["betas", "billing_policy", "diagnostics", "fallbacks"], rules.HOSTED),
-    **dict.fromkeys(["fallback_credit_token", "inference_geo", "service_tier"], rules.HOSTED),
-    **dict.fromkeys(["server_timeout_minutes", "speed"], rules.HOSTED),
-    **dict.fromkeys(["user_profile_id", "workspace_id"], rules.HOSTED),
+    "cache_control": CACHING,
+    **dict.fromkeys(["betas", "billing_policy", "diagnostics", "fallbacks"], HOSTED),
+    **dict.fromkeys(["fallback_credit_token", "inference_geo", "service_tier"], HOSTED),
+    **dict.fromkeys(["server_timeout_minutes", "speed"], HOSTED),
+    **dict.fromkeys(["user_profile_id", "workspace_id"], HOSTED),
 }

@@ -7,9 +7,10 @@ from typing import Any
 import orjson
 
 from llama_gateway.api import fields
+from llama_gateway.api.checks.rules import CACHING, HOSTED, Rule, harmless, refused, unsupported
 from llama_gateway.api.translation import parts, rules
 from llama_gateway.api.translation.builder import ChatBuilder
-from llama_gateway.api.translation.rules import AS_IN_CHAT, Rule, harmless, refused, renamed
+from llama_gateway.api.translation.rules import AS_IN_CHAT, renamed
 from llama_gateway.serving.dialect import Document
 
 log = logging.getLogger(__name__)
@@ -71,7 +72,7 @@ def _add_item(builder: ChatBuilder, item: Any, place: str) -> None:
             for here, part in parts.each(item.get(key), f"{place}.{key}"):
                 builder.add_reasoning(_as_text(parts.as_object(part, here).get("text")))
         case {"type": "item_reference"}:
-            raise parts.unsupported(place, _NOT_STORED)
+            raise unsupported(place, _NOT_STORED)
         case {"role": _} if item.get("type") in (None, "message"):
             builder.add_message(item, place)
         case _:
@@ -90,13 +91,12 @@ def _as_text(value: Any) -> str:
 
 def _tools(builder: ChatBuilder, value: Any, name: str) -> None:
     for function in functions(value):
-        builder.add_tool(
-            chat_name(function), function.get("description"), function.get("parameters")
-        )
+        description, schema = function.get("description"), function.get("parameters")
+        builder.add_tool(chat_name(function), description, schema, function.get("strict"))
     # Coding agents offer a search beside their functions in every request, needed or not.
     if any(map(is_web_search, value)):
         if "tools" not in builder.chat:
-            raise parts.unsupported(name, "There is no 'web_search' here. Offer a function for it.")
+            raise unsupported(name, "There is no 'web_search' here. Offer a function for it.")
         log.warning("A request offers web_search beside its functions. It is left out.")
 
 
@@ -144,14 +144,16 @@ _HINT = harmless("It is a hint to OpenAI's own models.")
 _WHOLE_REASONING = harmless("The reasoning is given in full, as the item's `content`.")
 _NEVER_CUT = harmless("An input that is too long gets a 400, and is never shortened.")
 
-FIELDS: dict[str, Rule] = {
+FIELDS: dict[str, Rule[ChatBuilder]] = {
     **dict.fromkeys(["previous_response_id", "conversation"], refused(_NOT_STORED)),
     "prompt": refused("No prompts are stored here. Send the text in 'instructions'."),
     "moderation": refused("No moderation model runs here. Leave this out."),
     **dict.fromkeys(["n", "n_cmpl"], rules.ONE_ANSWER),
     "instructions": Rule("The start of the system message.", _instructions),
     "input": Rule("Messages, reasoning, function calls and their outputs.", _input),
-    "tools": Rule("Functions, also in namespaces. See [Tools](#tools).", _tools),
+    "tools": Rule(
+        "Functions, also in namespaces. See [Tools](responses-and-messages.md#tools).", _tools
+    ),
     "tool_choice": Rule("A mode, a function or `allowed_tools`.", _tool_choice),
     "text.format": Rule("`json_schema` and `json_object` are enforced.", _format),
     "max_output_tokens": renamed("max_tokens"),
@@ -167,8 +169,8 @@ FIELDS: dict[str, Rule] = {
     **dict.fromkeys(["reasoning.summary", "reasoning.generate_summary"], _WHOLE_REASONING),
     **dict.fromkeys(["text.verbosity", "personality", "image"], _HINT),
     **dict.fromkeys(["reasoning.mode", "reasoning.experimental"], _HINT),
-    **dict.fromkeys(["prompt_cache_key", "prompt_cache_options"], rules.CACHING),
-    "prompt_cache_retention": rules.CACHING,
-    **dict.fromkeys(["access_programs", "background_options", "max_tool_calls"], rules.HOSTED),
-    **dict.fromkeys(["service_tier", "storage_routing", "stream_options"], rules.HOSTED),
+    **dict.fromkeys(["prompt_cache_key", "prompt_cache_options"], CACHING),
+    "prompt_cache_retention": CACHING,
+    **dict.fromkeys(["access_programs", "background_options", "max_tool_calls"], HOSTED),
+    **dict.fromkeys(["service_tier", "storage_routing", "stream_options"], HOSTED),
 }

@@ -77,9 +77,11 @@ class ChatBuilder:
         heading = [parts.text("The tool failed.")] if failed else []
         self.turns.append(Turn("tool", heading + found, extra={"tool_call_id": call_id or ""}))
 
-    def add_tool(self, name: str, description: Any, schema: Any) -> None:
+    def add_tool(self, name: str, description: Any, schema: Any, strict: Any) -> None:
         schema = schema or {"type": "object", "properties": {}}
         function = {"name": name, "description": description or "", "parameters": schema}
+        if strict is True:
+            function["strict"] = True
         self.chat.setdefault("tools", []).append({"type": "function", "function": function})
 
     def require_schema(self, schema: Any, place: str) -> None:

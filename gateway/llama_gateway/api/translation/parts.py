@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from llama_gateway.api.body import blobs
+from llama_gateway.api.checks.rules import unsupported
 from llama_gateway.errors import GatewayError, invalid
 from llama_gateway.serving.dialect import Document
 
@@ -35,10 +36,6 @@ def as_object(value: Any, place: str) -> Document:
 
 def text(words: str) -> Document:
     return {"type": "text", "text": words}
-
-
-def unsupported(place: str, reason: str) -> GatewayError:
-    return GatewayError(400, "unsupported_value", f"{place}: {reason}", param=place)
 
 
 def unreadable(value: Any, place: str, wanted: str) -> GatewayError:

@@ -1,0 +1,106 @@
+"""Chat's messages and tools, as SDKs, agent frameworks and other servers' clients write them."""
+
+from typing import Any
+
+from llama_gateway.api.checks.rules import Edit, unsupported
+from llama_gateway.api.schemas.rewrite import for_engine
+from llama_gateway.errors import invalid
+from llama_gateway.serving.dialect import Document
+
+_OPTIONAL = ("name", "tool_call_id", "reasoning_content")  # The engine refuses a null in these.
+
+
+def messages(edit: Edit, value: Any, name: str) -> None:
+    for index, message in enumerate(value):
+        if len(message) > 2 or "content" not in message:
+            _mend_message(edit, message, f"{name}[{index}]")
+
+
+def _mend_message(edit: Edit, message: Document, place: str) -> None:
+    inner = Edit(message, edit.features)
+    for name in _OPTIONAL:
+        if name in message and message[name] is None:
+            inner.drop(name)
+    if message.get("audio"):
+        raise unsupported(f"{place}.audio", "No audio is stored here. Send its transcript.")
+    if isinstance(reasoning := message.get("reasoning"), str) and reasoning:
+        inner.offer("reasoning_content", reasoning)
+    if isinstance(refusal := message.get("refusal"), str) and refusal:
+        inner.offer("content", refusal)
+    if call := message.get("function_call"):
+        inner.offer("tool_calls", [{"type": "function", "function": call}])
+    if message["role"] == "function":
+        inner.put("role", "tool")
+    if images := message.get("images"):
+        inner.drop("images")
+        _attach(inner, images, f"{place}.images")
+    for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
+        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
+            mended = {key: item for key, item in call.items() if item is not None}
+            mended["type"] = call.get("type") or "function"
+            mended["function"] = function | {"arguments": function.get("arguments") or "{}"}
+            if mended != call:
+                call.clear()
+                call.update(mended)
+                inner.changed = True
+    edit.changed |= inner.changed
+
+
+def _attach(message: Edit, images: Any, place: str) -> None:
+    images = images if isinstance(images, list) else [images]
+    content = message.document.get("content") or []
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    if not (isinstance(content, list) and all(isinstance(each, str) for each in images)):
+        raise invalid(place, f"'{place}' must hold base64, data URIs or URLs, beside a text.")
+    parts = [{"type": "image_url", "image_url": {"url": each}} for each in images if each]
+    message.put("content", parts + content)
+
+
+def images(edit: Edit, value: Any, name: str) -> None:
+    asked = [each for each in edit.document["messages"] if each["role"] == "user"]
+    if not asked:
+        raise invalid(name, f"'{name}' needs a user's message to go with.")
+    edit.drop(name)
+    _attach(Edit(asked[-1], edit.features), value, name)
+
+
+def system(edit: Edit, value: Any, name: str) -> None:
+    """Many templates allow only one system message, so this one joins the first."""
+    first, *rest = history = edit.document["messages"]
+    texts = _texts(value, name)
+    if first["role"] in ("system", "developer"):
+        texts, history = texts + _texts(first.get("content") or [], "messages[0].content"), rest
+    edit.drop(name)
+    edit.put("messages", [{"role": "system", "content": "\n\n".join(texts)}, *history])
+
+
+def _texts(content: Any, place: str) -> list[str]:
+    parts = content if isinstance(content, list) else [content]
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
+        raise invalid(place, f"'{place}' must be a text, or a list of text parts.")
+    return list(map(str, texts))
+
+
+def tools(edit: Edit, value: Any, name: str) -> None:
+    """The model is shown a tool's schema, so only a strict one is rewritten for the engine."""
+    for index, tool in enumerate(value if isinstance(value, list) else ()):
+        if not (isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)):
+            continue
+        inner = Edit(function, edit.features)
+        for key in ("description", "parameters"):
+            if key in function and function[key] is None:
+                inner.drop(key)
+        schema = function.get("parameters")
+        if function.get("strict") is True and isinstance(schema, dict):
+            inner.put("parameters", for_engine(schema, f"{name}[{index}]"))
+        edit.changed |= inner.changed
+
+
+def template_argument(edit: Edit, value: Any, name: str) -> None:
+    if name == "documents" and not edit.features.template_caps.get("supports_documents", True):
+        raise unsupported(name, "This model's chat template has no place for them. Use a message.")
+    given = edit.document.get("chat_template_kwargs") or {}
+    edit.drop(name)
+    edit.put("chat_template_kwargs", {name: value} | given)

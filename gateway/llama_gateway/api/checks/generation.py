@@ -1,0 +1,178 @@
+"""The fields that every API which generates text has in common."""
+
+from typing import Any
+
+from llama_gateway.api import fields
+from llama_gateway.api.checks import formats
+from llama_gateway.api.checks.rules import (
+    CACHING,
+    EMPTY,
+    HONOURED,
+    HONOURED_IF_SET,
+    HOSTED,
+    Edit,
+    Rule,
+    Table,
+    each,
+    harmless,
+    refused,
+    spelling_of,
+    unsupported,
+)
+from llama_gateway.errors import invalid
+from llama_gateway.serving.dialect import Document
+from llama_gateway.serving.types import Features
+
+_ENVELOPES = ("parameters", "options", "extra_body", "model_kwargs")
+_LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
+
+
+def check(table: Table, document: Document, features: Features) -> bool:
+    edit = Edit(document, features)
+    if not document.keys().isdisjoint(_ENVELOPES):
+        _open_envelopes(edit)
+    fields.check_containers(document)
+    table.apply(edit)
+    return edit.changed
+
+
+def _open_envelopes(edit: Edit) -> None:
+    for name in _ENVELOPES:
+        if isinstance(inner := edit.document.get(name), dict):
+            edit.drop(name)
+            for key, value in inner.items():
+                if key != "stream":  # The caller reads the answer as the outer field says.
+                    edit.offer(key, value)
+    fields.coerce_scalars(edit.document)
+
+
+def _stop(edit: Edit, value: Any, name: str) -> None:
+    """An empty stop string would end the answer at once."""
+    stops = [each for each in (value if isinstance(value, list) else [value]) if each not in EMPTY]
+    if not all(isinstance(each, str) for each in stops):
+        raise invalid(name, f"'{name}' must be a text or a list of texts.")
+    if name != "stop":
+        edit.drop(name)
+        add_stops(edit, stops)
+    elif isinstance(value, list):
+        edit.put(name, stops)
+
+
+def add_stops(edit: Edit, stops: list[str]) -> None:
+    given = edit.document.get("stop") or []
+    edit.put("stop", [*([given] if isinstance(given, str) else given), *stops])
+
+
+def _logit_bias(edit: Edit, value: Any, name: str) -> None:
+    """The engine skips a pair that it cannot read, and an id that is not in its vocabulary."""
+    pairs = list(map(list, value.items())) if isinstance(value, dict) else value
+    for pair in pairs:
+        if not (isinstance(pair, list) and len(pair) == 2 and type(pair[0]) in (int, str)):
+            raise invalid(name, f"'{name}' must map token ids to biases.")
+        token = pair[0]
+        if isinstance(value, dict) and token.removeprefix("-").isdecimal():
+            token = fields.convert(name, token, int)
+        if isinstance(token, int):
+            check_token(name, token, edit.features)
+        if pair[1] is not False and type(pair[1]) not in (int, float):
+            pair[1], edit.changed = fields.convert(name, pair[1], float), True
+    edit.put(name, dict(pairs) if isinstance(value, dict) else pairs)
+
+
+def check_token(name: str, token: int, features: Features) -> None:
+    if token < 0 or token >= (features.vocabulary or token + 1):
+        message = f"'{name}' has the token id {token}, which this model lacks."
+        raise invalid(name, f"{message} Get its own ids from /tokenize.")
+
+
+def _lora(edit: Edit, value: Any, name: str) -> None:
+    if not (isinstance(value, list) and all(isinstance(each, dict) for each in value)):
+        raise invalid(name, """'lora' must be a list such as [{"id": 0, "scale": 1}].""")
+    adapters, count = [], edit.features.adapters
+    for adapter in value:
+        number = fields.convert("lora.id", adapter.get("id"), int)
+        if count is not None and not 0 <= number < count:
+            loaded = "GET /lora-adapters lists them" if count else "Load one with --lora"
+            raise invalid(name, f"'lora' names adapter {number}, which is not loaded. {loaded}.")
+        scale = 1 if adapter.get("scale") is None else adapter["scale"]  # The engine assumes 0.
+        adapters.append(
+            adapter | {"id": number, "scale": fields.convert("lora.scale", scale, float)}
+        )
+    edit.put(name, adapters)
+
+
+def _do_sample(edit: Edit, value: Any, name: str) -> None:
+    if not value:
+        edit.put("temperature", 0)
+
+
+def _min_tokens(edit: Edit, least: Any, name: str) -> None:
+    limit = next((n for n in map(edit.document.get, _LIMITS) if n is not None), -1)
+    if 0 <= limit <= least:
+        edit.put("ignore_eos", True)
+    elif least > 0 and not edit.document.get("ignore_eos"):
+        raise unsupported(name, "The engine can hold only an exact length. Set it to 'max_tokens'.")
+
+
+def _best_of(edit: Edit, value: Any, name: str) -> None:
+    if value > (edit.document.get("n") or 1):
+        raise invalid(
+            name, f"llama-server cannot honour '{name}'. Ask for 'n' answers, and choose."
+        )
+
+
+def _include_stop(edit: Edit, value: Any, name: str) -> None:
+    if value and edit.document.get("stop"):
+        raise unsupported(name, "The engine always cuts the stop string off. Leave this out.")
+
+
+def _positive(engine_name: str, note: str) -> Rule[Edit]:
+    """Forms send 0 for a number that was not filled in."""
+    rule = spelling_of(engine_name, note)
+    return Rule(rule.note, rule.apply, (*EMPTY, 0))
+
+
+_NO_BEAMS = "The engine has no beam search. Leave this out."
+_NO_SAMPLER = "The engine has no such sampler. Leave this out."
+_NO_LOGPROBS = "The engine gives probabilities only for the likeliest tokens of the answer."
+_NO_EXTRAS = "The answer cannot hold this. /tokenize and /apply-template give a prompt's details."
+_ENVELOPE: Rule[Edit] = Rule("An object's members count as fields of the request.")
+
+FIELDS: dict[str, Rule[Edit]] = {
+    **each("max_tokens max_completion_tokens n seed stream stream_options temperature", HONOURED),
+    **each("top_p top_k min_p typical_p frequency_penalty presence_penalty ignore_eos", HONOURED),
+    "dry_sequence_breakers": HONOURED_IF_SET,
+    **each(" ".join(_ENVELOPES), _ENVELOPE),
+    **each("max_new_tokens max_output_tokens num_predict", _positive("max_tokens", "")),
+    "repetition_penalty": _positive("repeat_penalty", "It looks back `repeat_last_n` tokens."),
+    "random_seed": spelling_of("seed"),
+    "num_return_sequences": _positive("n", ""),
+    "do_sample": Rule("`false` sets the temperature to 0.", _do_sample),
+    **each("stop stop_sequences", Rule("Honoured. Empty texts are left out.", _stop)),
+    "stop_token_ids": Rule("The tokens' texts become stop strings."),
+    "logit_bias": Rule("Honoured. An id that the model lacks gets a 400.", _logit_bias),
+    "bad_words": Rule("Words of one token are banned. A longer one gets a 400."),
+    "lora": Rule("Honoured. An adapter that is not loaded gets a 400.", _lora, (None, "", {})),
+    **each(
+        "min_tokens min_new_tokens",
+        Rule("Honoured if it equals `max_tokens`, and otherwise a 400.", _min_tokens),
+    ),
+    "best_of": Rule("400 if it is above `n`.", _best_of),
+    "include_stop_str_in_output": Rule("400 beside `stop`.", _include_stop),
+    **formats.FIELDS,
+    **each("adapter_id adapters lora_request", refused("Choose adapters with 'lora'.")),
+    "use_beam_search": refused(_NO_BEAMS),
+    "num_beams": refused(_NO_BEAMS, unless=1),
+    **each("allowed_token_ids logits_processors", refused("Use 'logit_bias' or 'grammar'.")),
+    **each("no_repeat_ngram_size repetition_detection", refused("Use 'dry_multiplier'.")),
+    **each("top_a watermark watermarking", refused(_NO_SAMPLER)),
+    **each("prompt_logprobs logprob_token_ids", refused(_NO_LOGPROBS)),
+    **each("return_token_ids return_tokens_as_token_ids return_prompt_text", refused(_NO_EXTRAS)),
+    "skip_special_tokens": refused("Start the engine with --special to see them.", unless=True),
+    "prompt_embeds": refused("The engine takes only text and tokens."),
+    **each("length_penalty early_stopping", harmless("It applies only to beam search.")),
+    "spaces_between_special_tokens": harmless("Special tokens are not shown."),
+    **each("model user metadata request_id session_id", harmless("It only labels the request.")),
+    **each("cache_salt prompt_cache_key prompt_cache_options prompt_cache_retention", CACHING),
+    **each("priority kv_transfer_params ec_transfer_params vllm_xargs stream_interval", HOSTED),
+}

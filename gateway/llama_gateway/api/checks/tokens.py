@@ -1,0 +1,118 @@
+"""The fields that can be honoured only with the model's tokenizer."""
+
+from dataclasses import replace
+from typing import Any
+
+from llama_gateway.api import fields
+from llama_gateway.api.checks import generation
+from llama_gateway.api.checks.rules import Edit, unsupported
+from llama_gateway.api.job import Job, Target
+from llama_gateway.errors import invalid
+from llama_gateway.routes import ROUTES
+from llama_gateway.serving.dialect import Document
+
+_NAMES = ("stop_token_ids", "bad_words", "truncate_prompt_tokens")
+_MOST_ITEMS = 256  # Each takes a call to the engine.
+_LONGEST_TOKEN = 32  # No real text has this many characters for each token, on average.
+
+
+class Tokenizer:
+    def __init__(self, job: Job, target: Target) -> None:
+        self._job = job
+        self._target = target
+
+    async def encode(self, text: str, *, special: bool = False) -> list[int]:
+        tokens: list[int] = (await self._ask("/tokenize", content=text, add_special=special))[
+            "tokens"
+        ]
+        return tokens
+
+    async def decode(self, tokens: list[int]) -> str:
+        return str((await self._ask("/detokenize", tokens=tokens))["content"])
+
+    async def count_chat(self, chat: Document) -> int:
+        prompt = (await self._ask("/apply-template", **chat | {"stream": False}))["prompt"]
+        return len(await self.encode(prompt, special=True))
+
+    async def truncated(self, text: str, limit: int, *, keep_end: bool) -> list[int] | None:
+        """At most `limit` tokens, with those that the model adds around a text. None if it fits."""
+        most = _LONGEST_TOKEN * limit
+        part = text[-most:] if keep_end else text[:most]
+        tokens = await self.encode(part, special=True)
+        if len(tokens) <= limit:
+            return None if part == text else tokens
+        bare, framed = await self.encode("a"), await self.encode("a", special=True)
+        before = framed.index(bare[0])
+        after = len(framed) - len(bare) - before
+        if keep_end:
+            return tokens[:before] + tokens[len(tokens) - max(limit - before, after + 1) :]
+        return tokens[: max(limit - after, before + 1)] + tokens[len(tokens) - after :]
+
+    async def _ask(self, path: str, /, **request: Any) -> Any:
+        with self._job.item() as item:
+            return await item.ask(replace(self._target, route=ROUTES[path]), request)
+
+
+async def prepare(job: Job, target: Target, document: Document) -> bool:
+    """Mend a request to generate text, once its media are loaded. Say whether it changed."""
+    if not any(map(document.get, _NAMES)):
+        return False
+    edit, tokenizer = Edit(document, target.features), Tokenizer(job, target)
+    job.request.routed(target.model.name, target.route.path)  # The first route is the label.
+    if tokens := [fields.convert("stop_token_ids", n, int) for n in _list(edit, "stop_token_ids")]:
+        for token in tokens:
+            generation.check_token("stop_token_ids", token, target.features)
+        stops = list(filter(None, [await tokenizer.decode([token]) for token in tokens]))
+        generation.add_stops(edit, stops)
+        edit.offer("preserved_tokens", stops)  # A special token has no text otherwise.
+    for word in _list(edit, "bad_words"):
+        await _ban(edit, tokenizer, str(word).strip())
+    if limit := document.get("truncate_prompt_tokens"):
+        await _truncate(edit, tokenizer, limit)
+    return edit.changed
+
+
+def _list(edit: Edit, name: str) -> list[Any]:
+    items = edit.document.get(name) or []
+    if not isinstance(items, list) or len(items) > _MOST_ITEMS:
+        raise invalid(name, f"'{name}' must be a list of at most {_MOST_ITEMS} items.")
+    edit.drop(name)
+    return [item for item in items if item not in (None, "")]
+
+
+async def _ban(edit: Edit, tokenizer: Tokenizer, word: str) -> None:
+    spellings = [await tokenizer.encode(each[:1000]) for each in (word, f" {word}")]
+    if any(len(tokens) != 1 for tokens in spellings):
+        reason = f"The engine can ban only single tokens, and {word[:80]!r} is not one."
+        raise unsupported("bad_words", reason)
+    given = edit.document.get("logit_bias") or {}
+    if isinstance(given, dict):
+        edit.put("logit_bias", given | {str(token): False for (token,) in spellings})
+    else:
+        edit.put("logit_bias", given + [[token, False] for (token,) in spellings])
+
+
+async def _truncate(edit: Edit, tokenizer: Tokenizer, limit: int) -> None:
+    document, context = edit.document, edit.features.context
+    if "messages" in document:
+        if limit > 0 and await tokenizer.count_chat(document) > limit:
+            reason = "The conversation is longer, and cannot be cut. Leave out earlier messages."
+            raise unsupported("truncate_prompt_tokens", reason)
+        return
+    if limit < 0:  # To vLLM, this means as much as fits beside the answer.
+        limit = context - max(1, document.get("n_predict") or document.get("max_tokens") or 1)
+    limit = max(1, min(limit, context or limit))
+    keep_end = document.get("truncation_side") != "right"
+
+    async def cut(prompt: Any) -> Any:
+        if isinstance(prompt, str):
+            return await tokenizer.truncated(prompt, limit, keep_end=keep_end) or prompt
+        if isinstance(prompt, list) and all(type(token) is int for token in prompt):
+            return prompt[-limit:] if keep_end else prompt[:limit]
+        raise unsupported("truncate_prompt_tokens", "Only texts and lists of tokens can be cut.")
+
+    prompt = document.get("prompt")
+    if isinstance(prompt, list) and not any(type(each) is int for each in prompt):
+        edit.put("prompt", [await cut(each) for each in prompt])
+    else:
+        edit.put("prompt", await cut(prompt))

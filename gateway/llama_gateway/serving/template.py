@@ -1,0 +1,45 @@
+"""Check at start that the chat template shows the model what a user wrote."""
+
+import logging
+
+from llama_gateway.serving.upstream import Upstream
+from llama_supervisor.errors import StartupError
+from llama_supervisor.plan.types import EnginePlan
+
+log = logging.getLogger(__name__)
+
+_TEXT = "7351904"  # No filter in a template changes digits.
+_USER = {"role": "user", "content": _TEXT}
+# Some templates insist on a system message, and some read only a list of parts.
+_CONVERSATIONS = (
+    [_USER],
+    [{"role": "system", "content": "Be brief."}, _USER],
+    [{"role": "user", "content": [{"type": "text", "text": _TEXT}]}],
+)
+_FLAGS = ("--chat-template", "--chat-template-file")
+_SECONDS = 20
+_REMEDY = (
+    "Set SM_LLAMA_CPP_CHAT_TEMPLATE_FILE to a Jinja template that writes each message's content, "
+    "or SM_LLAMA_CPP_CHAT_TEMPLATE to a built-in name such as chatml."
+)
+
+
+async def check_template(upstream: Upstream, plan: EnginePlan) -> None:
+    """A model without a template passes, since the engine then uses ChatML."""
+    drops = False
+    for messages in _CONVERSATIONS:
+        rendered = await upstream.ask_json("/apply-template", {"messages": messages}, _SECONDS)
+        if isinstance(rendered, dict) and "prompt" in rendered:
+            if _TEXT in rendered["prompt"]:
+                return
+            drops = True
+    given = next((each.flag for each in plan.choices if each.flag in _FLAGS), None)
+    which = f"The chat template in {given}" if given else "The model's own chat template"
+    if drops:
+        raise StartupError(f"{which} leaves the user's message out of the prompt. {_REMEDY}")
+    if await upstream.ask("/health") is None:
+        return  # The engine has died, which its supervisor will explain.
+    if given:
+        raise StartupError(f"{which} fails on a plain user's message. {_REMEDY}")
+    # A model for one task may take only its own form of message, and callers get a clear error.
+    log.warning("%s fails on a plain user's message. %s", which, _REMEDY)

@@ -1,0 +1,246 @@
+"""The tables of fields: what the engine is sent for each spelling, and what is refused."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from multidict import CIMultiDict
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_params
+
+from llama_gateway.api import chat, completions, field_docs
+from llama_gateway.api.checks import generation
+from llama_gateway.errors import GatewayError
+from llama_gateway.serving.types import Features, Head
+from tests.gateway.api.conftest import Recorder, reply
+
+CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
+HI = {"role": "user", "content": "Hi"}
+PLAIN = {
+    CHAT: {"messages": [HI]},
+    TEXT: {"prompt": "Hi"},
+    NATIVE: {"prompt": "Hi"},
+    "/v1/responses": {"input": "Hi"},
+    "/v1/messages": {"messages": [HI]},
+    None: {"inputs": "Hi"},
+}
+SCHEMA = {"type": "string", "maxLength": 3}
+SCORE = {"type": "number", "maximum": 1}
+WRAPPED = {"type": "json_schema", "json_schema": {"schema": SCHEMA}}
+TOOL = {"type": "function", "function": {"name": "f"}}
+CALL = {"type": "function", "function": {"name": "f", "arguments": "{}"}}
+
+
+def engine(text="1"):
+    async def backend(call):
+        if call.route.path == NATIVE:
+            return reply({"content": text, "stop_type": "eos"})
+        choice = {"message": {"content": text}, "finish_reason": "stop"}
+        return reply({"choices": [choice], "tokens": [5], "content": "a", "prompt": "Hi"})
+
+    caps = {"supports_documents": False}
+    return Recorder(backend, Features(2, True, vocabulary=100, adapters=1, template_caps=caps))
+
+
+async def sent(route, fields):
+    pipeline = engine()
+    await pipeline.post(PLAIN[route] | fields, route)
+    return json.loads(pipeline.calls[-1].body)
+
+
+@pytest.mark.parametrize(
+    ("table", "request_type"),
+    [
+        (chat.FIELDS, chat_params.CompletionCreateParamsStreaming),
+        (completions.FIELDS, completion_create_params.CompletionCreateParamsStreaming),
+    ],
+)
+def test_every_field_of_the_sdk_has_a_rule(table, request_type):
+    assert set(request_type.__annotations__) - {*table, *generation.FIELDS} == set()
+
+
+def test_the_page_of_fields_is_current():
+    page = (Path(__file__).parents[3] / "docs/fields.md").read_text()
+    assert field_docs.with_tables(page) == page, "Run `make docs`."
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": WRAPPED, "stop": ["a"], "logit_bias": {"5": -100}, "store": False},
+        {"response_format": {"type": "json_object", "schema": SCHEMA}, "min_tokens": 0},
+        {"response_format": {"type": "json_schema", "json_schema": {"schema": SCORE}}},
+        {"json_schema": SCHEMA, "lora": [{"id": 0, "scale": 0.5}], "modalities": ["text"]},
+        {"tools": [TOOL], "messages": [HI, {"role": "assistant", "tool_calls": [CALL]}, HI]},
+    ],
+)
+async def test_a_clean_request_is_sent_byte_for_byte(fields):
+    pipeline, body = engine(), json.dumps(PLAIN[CHAT] | fields, indent=1).encode()
+    await pipeline.post(body, CHAT)
+    assert pipeline.calls[0].body == body
+
+
+@pytest.mark.parametrize("route", PLAIN)
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"response_format": WRAPPED},
+        {"response_format": {"type": "json_schema", "schema": SCHEMA}},
+        {"response_format": {"type": "json_schema", "json_schema": SCHEMA}},
+        {"response_format": {"type": "json", "value": json.dumps(SCHEMA)}},
+        {"json_schema": {"name": "a", "schema": SCHEMA}, "grammar": ""},
+        {"guided_json": SCHEMA, "response_format": {"type": "json_object"}},
+        {"structured_outputs": {"json": SCHEMA, "regex": None}},
+        {"grammar": {"type": "json", "value": SCHEMA}},
+        {"parameters": {"guided_json": SCHEMA}},
+    ],
+)
+async def test_every_spelling_of_a_schema_reaches_the_engine(route, fields):
+    request = await sent(route, fields)
+    expected = {"response_format": WRAPPED} if "messages" in request else {"json_schema": SCHEMA}
+    assert {k: request[k] for k in request.keys() & {*fields, *expected}} == expected
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "expected"),
+    [
+        (CHAT, dict.fromkeys(["max_tokens", "stop", "tool_choice", "response_format"], ""), {}),
+        (CHAT, {"seed": "None", "tools": [], "grammar": None, "top_logprobs": 0}, {}),
+        (NATIVE, {"json_schema": None, "lora": None, "stop": ["", "a"]}, {"stop": ["a"]}),
+        (
+            CHAT,
+            {"repetition_penalty": "1.1", "max_new_tokens": 5},
+            {"repeat_penalty": 1.1, "max_tokens": 5},
+        ),
+        (CHAT, {"stop": "a", "stop_sequences": ["b"]}, {"stop": ["a", "b"]}),
+        (
+            CHAT,
+            {"logit_bias": {"5": "-3"}, "bad_words": []},
+            {"logit_bias": {"5": -3}, "bad_words": []},
+        ),
+        (CHAT, {"bad_words": ["a"]}, {"logit_bias": {"5": False}}),
+        (CHAT, {"lora": [{"id": "0"}]}, {"lora": [{"id": 0, "scale": 1}]}),
+        (CHAT, {"enable_thinking": False}, {"chat_template_kwargs": {"enable_thinking": False}}),
+        (
+            CHAT,
+            {"system": "Be brief."},
+            {"messages": [{"role": "system", "content": "Be brief."}, HI]},
+        ),
+        (
+            CHAT,
+            {"tools": [{**TOOL, "function": {"name": "f", "description": None}}]},
+            {"tools": [TOOL]},
+        ),
+        (
+            CHAT,
+            {
+                "messages": [
+                    {
+                        "role": "assistant",
+                        "name": None,
+                        "tool_calls": [{"id": None, "function": {"name": "f", "arguments": ""}}],
+                    }
+                ]
+            },
+            {"messages": [{"role": "assistant", "tool_calls": [CALL]}]},
+        ),
+        (TEXT, {"logprobs": 0, "suffix": ""}, {"logprobs": 1}),
+        (TEXT, {"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
+        (
+            TEXT,
+            {"min_tokens": 4, "max_tokens": 4},
+            {"min_tokens": 4, "max_tokens": 4, "ignore_eos": True},
+        ),
+        (
+            TEXT,
+            {"prompt": [1, 2, 3], "truncate_prompt_tokens": 2},
+            {"prompt": [2, 3], "truncate_prompt_tokens": 2},
+        ),
+    ],
+)
+async def test_fields_mean_what_their_sender_meant(route, fields, expected):
+    assert await sent(route, fields) == PLAIN[route] | expected
+
+
+@pytest.mark.parametrize(
+    ("route", "name", "value"),
+    [
+        (CHAT, "functions", [{"name": "f"}]),
+        (CHAT, "modalities", ["text", "audio"]),
+        (CHAT, "web_search_options", {}),
+        (CHAT, "documents", [{"text": "a"}]),
+        (CHAT, "logit_bias", {"100": 1}),
+        (CHAT, "response_format", {"type": "structural_tag"}),
+        (CHAT, "guided_regex", "(?=a)b"),
+        (CHAT, "guided_grammar", "start: WORD"),
+        (TEXT, "tools", [TOOL]),
+        (TEXT, "min_tokens", 5),
+        (NATIVE, "use_beam_search", True),
+        (None, "adapters", "mine"),
+        *[(route, "lora", [{"id": 7, "scale": 1}]) for route in PLAIN],
+    ],
+)
+async def test_what_cannot_be_honoured_is_refused_by_name(route, name, value):
+    with pytest.raises(GatewayError, match=name) as caught:
+        await sent(route, {name: value})
+    assert (caught.value.status, caught.value.param) == (400, name)
+
+
+async def test_two_constraints_are_refused():
+    with pytest.raises(GatewayError, match="only one"):
+        await sent(TEXT, {"guided_choice": ["a"], "response_format": WRAPPED})
+
+
+@pytest.mark.parametrize("route", PLAIN)
+async def test_an_answer_that_breaks_its_schema_is_no_success(route):
+    body = PLAIN[route] | {"guided_json": SCORE}
+    assert b"0.5" in await engine("0.5").post(body, route)
+    with pytest.raises(GatewayError, match=r"breaks 'maximum' at \$"):
+        await engine("85").post(body, route)
+
+
+async def test_a_stream_of_a_strict_tools_call_ends_in_the_error():
+    async def backend(call):
+        pieces = [{"name": "f", "arguments": '{"a":'}, {"arguments": "2}"}]
+        parts = [{"delta": {"tool_calls": [{"index": 0, "function": each}]}} for each in pieces]
+        parts.append({"delta": {}, "finish_reason": "tool_calls"})
+        events = [b"data: %b\n\n" % json.dumps({"choices": [each]}).encode() for each in parts]
+        return [Head(200, CIMultiDict()), *events]
+
+    tool = {"type": "function", "name": "f", "strict": True}
+    tool["parameters"] = {"properties": {"a": SCORE}}
+    with pytest.raises(GatewayError, match=r"'maximum' at \$\.a"):
+        await Recorder(backend).post({"input": "Hi", "tools": [tool], "stream": True})
+
+
+async def test_chat_offers_its_tools_before_it_enforces_its_schema():
+    pipeline = engine()
+    await pipeline.post(PLAIN[CHAT] | {"tools": [TOOL], "json_schema": SCHEMA})
+    assert [call.document.get("response_format") for call in pipeline.calls] == [None, WRAPPED]
+
+
+@pytest.mark.parametrize("wrapper", ["// A note\n%s", "```json\n%s\n```", "%s\n# A note\n"])
+async def test_one_request_among_other_lines_is_no_batch(wrapper):
+    with pytest.raises(GatewayError, match="Remove") as caught:
+        await engine().post((wrapper % json.dumps(PLAIN[CHAT])).encode())
+    assert caught.value.status == 400
+
+
+WORDS = st.sampled_from(["", "type", "json", "regex", "schema", "value", "id", "function", "text"])
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 2) | WORDS,
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=2),
+    max_leaves=4,
+)
+NAMES = st.sampled_from(sorted({*chat.FIELDS, *completions.FIELDS, *generation.FIELDS}))
+
+
+@settings(max_examples=150)
+@given(st.sampled_from([CHAT, TEXT, None]), st.dictionaries(NAMES, VALUES, min_size=1, max_size=3))
+async def test_any_value_is_sent_or_is_a_400(route, fields):
+    try:
+        await engine().post(PLAIN[route] | fields, route)
+    except GatewayError as error:
+        assert error.status in (400, 501)
