@@ -11,6 +11,7 @@ from pathlib import Path
 
 from llama_gateway.settings import load_settings
 from llama_gateway.telemetry.logs import configure_logging
+from llama_supervisor.environment import corrections
 from llama_supervisor.errors import StartupError
 
 USAGE = """\
@@ -52,6 +53,7 @@ def main() -> int:
         print(problem + USAGE, file=sys.stderr)
         return 2
     configure_logging()
+    os.environ.update(corrections(os.environ))  # Libraries and child processes read these too.
     try:
         return _COMMANDS[arguments[0]](arguments[1:])
     except StartupError as error:

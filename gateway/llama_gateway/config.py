@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from llama_gateway.config_values import READERS
+from llama_supervisor.environment import unquoted
 from llama_supervisor.errors import StartupError
 
 MAIN = "main"
@@ -114,7 +115,7 @@ def _backend(name: str, table: object, folder: Path) -> ModelSpec:
         raise ValueError(f"{where} exactly one of model, command and url must be set")
     values = _values(table, (kinds[0], *_KEYS[kinds[0]]), where, f"a {kinds[0]} backend")
     if variable := values.pop("api_key_env", None):
-        values["api_key"] = key = os.environ.get(variable, "").strip()
+        values["api_key"] = key = unquoted(os.environ.get(variable, "")).strip()
         if not (key and key.isprintable()):
             raise StartupError(
                 f"[backends.{name}] takes its key from {variable}, which is not set to one line "

@@ -1,6 +1,7 @@
 """The gateway's own settings, each declared once. The reference page is generated from here."""
 
 import difflib
+import logging
 import math
 import re
 import sys
@@ -15,6 +16,8 @@ from llama_supervisor.errors import StartupError
 
 PREFIX = "LLAMA_GATEWAY_"
 
+_LMI_SETTING = "OPTION_TGI_COMPAT"
+_SERVICE_LINK = re.compile(r"_SERVICE_(HOST|PORT)|_PORT_\d+_|_PORT=\w+://")
 _MEMORY = re.compile(r"(\d{1,15}(?:\.\d{1,15})?) *(?:(%)|([kmgt])(i?b?)|b?)", re.IGNORECASE)
 _LEAST_MEMORY = 128 << 20  # Anything less is a number whose unit was forgotten.
 
@@ -64,7 +67,10 @@ class Settings:
         None, str, "The path of `llama-server`.", "on `PATH`, else in the cache"
     )
     host: str | None = _setting(
-        None, str, "The address to listen on. `--host` beats it.", "all interfaces"
+        None,
+        str,
+        "The addresses to listen on, separated by commas. `--host` beats it.",
+        "all interfaces",
     )
     config: str | None = _setting(
         None, str, "A TOML file that declares [more backends](backends.md).", "none"
@@ -116,13 +122,13 @@ class Settings:
 
 def load_settings(environ: Mapping[str, str]) -> Settings:
     declared = {PREFIX + each.name.upper(): each for each in fields(Settings)}
-    lmi_setting = parse_boolean(environ.get("OPTION_TGI_COMPAT", ""))
-    values: dict[str, Any] = {"tgi_compat": bool(lmi_setting)}
-    for name, text in environ.items():
-        if not name.startswith(PREFIX) or not text.strip():
+    declared[_LMI_SETTING] = declared[f"{PREFIX}TGI_COMPAT"]
+    values: dict[str, Any] = {}
+    for name in (_LMI_SETTING, *(each for each in environ if each.startswith(PREFIX))):
+        if not (text := environ.get(name, "")).strip():
             continue
         if name not in declared:
-            _refuse_misspelling(name, list(declared))
+            _report_unknown(name, text, [each for each in declared if each != _LMI_SETTING])
             continue
         try:
             values[declared[name].name] = declared[name].metadata["parse"](text.strip())
@@ -131,11 +137,14 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
     return Settings(**values)
 
 
-def _refuse_misspelling(name: str, known: list[str]) -> None:
+def _report_unknown(name: str, text: str, known: list[str]) -> None:
     """Stop at a near miss only: Kubernetes adds LLAMA_GATEWAY_PORT and more for a Service."""
     names = [each.removeprefix(PREFIX) for each in known]
     for match in difflib.get_close_matches(name.removeprefix(PREFIX), names, n=1, cutoff=0.75):
         raise StartupError(f"{name} is not a setting. Did you mean {PREFIX}{match}?")
+    if not _SERVICE_LINK.search(f"{name}={text}"):
+        remedy = "The port and the engine's settings begin with SM_LLAMA_CPP_."
+        logging.getLogger(__name__).warning("%s is not a setting, and is ignored. %s", name, remedy)
 
 
 def reference_table() -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import socket
 import subprocess
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -198,3 +199,21 @@ def test_the_engines_help_and_features_are_understood():
     assert not any("  " in option.hint for option in engine.options)
     assert engine.options["--jinja"].negation == "--no-jinja"
     assert engine.features
+
+
+def test_quoted_variables_a_built_in_template_and_two_hosts():
+    env = variables(MODEL=chat_model(), CHAT_TEMPLATE="llama3", JINJA="true", CTX_SIZE=256)
+    env |= {"OPTION_TGI_COMPAT": "true", "LLAMA_GATEWAY_HOST": "127.0.0.1, 127.0.0.2"}
+    quoted = {name: f'"{value}"' for name, value in env.items()}
+    with running_gateway("--threads", 1, "--parallel", 1, env=quoted) as gateway:
+        prompt = gateway.post("/apply-template", {"messages": FRANCE}).json()["prompt"]
+        assert f"user<|end_header_id|>\n\n{FRANCE[0]['content']}<|eot_id|>" in prompt
+        body = {"inputs": "Hi", "parameters": {"max_new_tokens": 1}}
+        assert isinstance(gateway.post("/invocations", body).json(), list)
+        socket.create_connection(("127.0.0.2", gateway.port)).close()
+
+
+def test_a_template_that_drops_the_users_message_stops_the_start():
+    result = run("serve", chat_model(), "-c", 256, "-np", 1, env=variables(CHAT_TEMPLATE="qwen9"))
+    assert result.returncode == 1
+    assert "leaves the user's message out of the prompt" in result.stderr

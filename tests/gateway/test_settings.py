@@ -16,11 +16,19 @@ def test_the_reference_page_is_current():
     assert reference_table() in (ROOT / "docs/settings.md").read_text(), "run `make docs`"
 
 
-def test_settings_are_read_and_kubernetes_service_links_are_not():
+def test_settings_are_read_and_kubernetes_service_links_are_not(caplog):
     links = ("PORT", "SERVICE_HOST", "SERVICE_PORT", "PORT_80_TCP", "PREDICTOR_SERVICE_HOST")
     environ = {f"LLAMA_GATEWAY_{name}": "tcp://x" for name in links}
     environ |= {"LLAMA_GATEWAY_DEADLINE": " 60s", "LLAMA_GATEWAY_HOST": ""}
     assert load_settings(environ) == Settings(deadline=60)
+    assert not caplog.messages
+
+
+def test_no_variable_is_ignored_in_silence(caplog):
+    load_settings({"LLAMA_GATEWAY_PORT": "9000", "LLAMA_GATEWAY_N_GPU_LAYERS": "9"})
+    assert ["is ignored" in message for message in caplog.messages] == [True, True]
+    with pytest.raises(StartupError, match="OPTION_TGI_COMPAT is 'true # TGI'"):
+        load_settings({"OPTION_TGI_COMPAT": "true # TGI"})
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ TUNED = PLAIN.replace("SSE3 = 1", "AVX = 1 | AVX2 = 1")
 GPU = "I   - CUDA0   : NVIDIA L4 (22478 MiB, 22290 MiB free)\n"
 CPU = "I - BLAS : MKL (0 MiB, 0 MiB free)\nI - CPU : AMD EPYC (24102 MiB, 24102 MiB free)\n"
 OLD_DRIVER = "E ggml_cuda_init: failed to initialize CUDA: CUDA driver version is insufficient\n"
+BUILT_IN = "list of built-in templates: chatml, granite-4.0, llama3"
 
 
 def entry(usage, description="", variable=None):
@@ -57,7 +58,8 @@ HELP = "----- common params -----\n\n" + "".join(
         ("--no-host",),
         ("--jinja, --no-jinja", "", "LLAMA_ARG_JINJA"),
         ("--context-shift, --no-context-shift",),
-        ("--chat-template JINJA_TEMPLATE", "", "LLAMA_ARG_CHAT_TEMPLATE"),
+        ("--chat-template JINJA_TEMPLATE", BUILT_IN, "LLAMA_ARG_CHAT_TEMPLATE"),
+        ("--chat-template-file JINJA_TEMPLATE_FILE",),
         ("--chat-template-kwargs STRING",),
         ("--rope-scaling {none,linear,yarn}",),
         ("--override-kv KEY=TYPE:VALUE,...",),

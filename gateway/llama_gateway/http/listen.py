@@ -11,23 +11,13 @@ _LONGEST_FOLDER = 60  # A Unix socket's whole path may have only about 104 bytes
 
 
 def listen(host: str | None, port: int, stall_seconds: float) -> list[socket.socket]:
-    """Without a host, listen on all interfaces, for both IPv4 and IPv6."""
+    """`host` lists addresses with commas. Without any, listen on all, for both IPv4 and IPv6."""
+    names = list(filter(None, (each.strip().strip("[]") for each in (host or "").split(","))))
     sockets: list[socket.socket] = []
     try:
-        name = host.strip("[]") if host else None
-        found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        for family, address in sorted({(each[0], each[4]) for each in found}):
-            try:
-                both = name == "::" and socket.has_dualstack_ipv6()
-                sockets.append(
-                    socket.create_server(
-                        address, family=family, backlog=BACKLOG, dualstack_ipv6=both
-                    )
-                )
-            except OSError as error:
-                no_ipv6 = error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
-                if not (sockets and no_ipv6):
-                    raise
+        both = names == ["::"] and socket.has_dualstack_ipv6()
+        for name in dict.fromkeys(names or [""]):
+            sockets += _bind(name or None, port, dualstack=both)
     except (OSError, UnicodeError) as error:
         reason = getattr(error, "strerror", None) or error
         raise StartupError(
@@ -39,6 +29,24 @@ def listen(host: str | None, port: int, stall_seconds: float) -> list[socket.soc
         milliseconds = min(2**31 - 1, int((stall_seconds + 5) * 1000))
         for each in sockets:
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+    return sockets
+
+
+def _bind(name: str | None, port: int, *, dualstack: bool) -> list[socket.socket]:
+    """A name with addresses of both families needs only its IPv4 ones to work."""
+    sockets: list[socket.socket] = []
+    found = socket.getaddrinfo(name, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+    for family, address in sorted({(each[0], each[4]) for each in found}):
+        try:
+            sockets.append(
+                socket.create_server(
+                    address, family=family, backlog=BACKLOG, dualstack_ipv6=dualstack
+                )
+            )
+        except OSError as error:
+            no_ipv6 = error.errno in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
+            if not (sockets and no_ipv6):
+                raise
     return sockets
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from llama_supervisor.booleans import parse_boolean
 from llama_supervisor.errors import StartupError
-from llama_supervisor.flags import renames, values
+from llama_supervisor.flags import foreign, renames, templates, values
 from llama_supervisor.flags.argv import is_flag, split_item
 from llama_supervisor.flags.options import Option, Options
 from llama_supervisor.flags.values import Setting
@@ -65,6 +65,7 @@ def read_flags(
         *(_sagemaker_variables(options, environ, prefix) for prefix in SAGEMAKER_PREFIXES),
         _arguments(options, arguments),
     )
+    foreign.warn_of_variables(options, environ, SAGEMAKER_PREFIXES[-1])
     given: dict[Option, Setting] = {}
     for layer in layers:
         own: dict[Option, Setting] = {}
@@ -73,6 +74,7 @@ def read_flags(
         for setting in own.values():
             _merge(given, setting, adding=("--api-key", "--api-key-file"))  # keys add up
     renames.fold_load_mode(given, options)
+    templates.mend_template(given, options)
     return EngineFlags(options, {o: s for o, s in given.items() if s.on or o.negations})
 
 
@@ -193,8 +195,8 @@ def _take_value(options: Options, name: str, words: deque[str]) -> str | None:
 def _unknown(name: str, known: Iterable[str], prefix: str) -> str:
     """Suggest the nearest known name. The shared prefix would make all names look alike."""
     names = {each.removeprefix(prefix): each for each in known}
-    nearest = difflib.get_close_matches(name.removeprefix(prefix), names, n=1, cutoff=0.4)
-    advice = (
+    nearest = difflib.get_close_matches(name.removeprefix(prefix), names, n=1, cutoff=0.6)
+    advice = foreign.advice(name.removeprefix(prefix), prefix) or (
         f"Did you mean {names[nearest[0]]}?" if nearest else "`llama-server --help` lists them."
     )
     return f"{name} is not one of this engine's settings. {advice}"

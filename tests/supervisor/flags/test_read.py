@@ -215,3 +215,65 @@ def test_listen_address(arguments, environ, expected):
 def test_a_bad_port_is_named(arguments):
     with pytest.raises(StartupError, match="--port"):
         listen_address(arguments, {})
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("llama3", "--chat-template llama3 --no-jinja"),
+        (" Llama-3", "--chat-template llama3 --no-jinja"),
+        ("granite-4.0", "--chat-template granite-4.0 --no-jinja"),
+        ("ChatML", "--chat-template chatml --jinja"),
+    ],
+)
+def test_a_built_in_templates_name_gives_that_format(name, expected):
+    assert flags("--jinja", SM_LLAMA_CPP_CHAT_TEMPLATE=name) == expected.split()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ é }}".encode("utf-8-sig"),
+        "{{ é }}".encode("utf-16"),
+        '{\n "chat_template": "{{ é }}"}'.encode(),
+        '{"chat_template": [{"name": "default", "template": "{{ é }}"}]}'.encode(),
+    ],
+)
+def test_a_template_file_as_people_have_it(tmp_path, content):
+    (file := tmp_path / "template").write_bytes(content)
+    assert flags("--chat-template-file", str(file)) == ["--chat-template", "{{ é }}"]
+    file.write_text("{{ é }}")
+    assert flags("--chat-template-file", str(file)) == ["--chat-template-file", str(file)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "environ", "remedy"),
+    [
+        (["--max-tokens", "9"], {}, "Use --n-predict"),
+        (["--max_model_len=9"], {}, "Use --ctx-size"),
+        (["--system-prompt", "Hi"], {}, "defaults = { system"),
+        ([], {"SM_LLAMA_CPP_MAX_NUM_SEQS": "2"}, "Use SM_LLAMA_CPP_PARALLEL"),
+    ],
+)
+def test_another_servers_flag_is_answered_with_ours(arguments, environ, remedy):
+    with pytest.raises(StartupError, match=remedy):
+        settings(*arguments, **environ)
+
+
+@pytest.mark.parametrize(
+    ("variable", "remedy"),
+    [
+        ("SM_VLLM_MAX_MODEL_LEN", "Use SM_LLAMA_CPP_CTX_SIZE"),
+        ("OPTION_MAX_MODEL_LEN", "Use SM_LLAMA_CPP_CTX_SIZE"),
+        ("MAX_TOTAL_TOKENS", "Use SM_LLAMA_CPP_CTX_SIZE"),
+        ("SM_LLAMA_CTX_SIZE", "Use SM_LLAMA_CPP_CTX_SIZE"),
+        ("SM_VLLM_CHAT_TEMPLATE", "Use SM_LLAMA_CPP_CHAT_TEMPLATE"),
+        ("SM_VLLM_SWAP_SPACE", "The engine's settings begin with SM_LLAMA_CPP_"),
+        ("SM_NUM_GPUS", "A model is spread"),
+    ],
+)
+def test_another_containers_variable_gets_a_warning(caplog, variable, remedy):
+    ours = {"OPTION_TGI_COMPAT": "true", "SM_LLAMA_CPP_TEMP": "1", "SM_LLAMACPP_TEMP": "1"}
+    assert flags(**ours, **{variable: "1"}) == ["--temp", "1"]
+    (message,) = caplog.messages
+    assert message.startswith(f"{variable} has no effect here. {remedy}")
