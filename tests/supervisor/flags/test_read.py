@@ -16,8 +16,12 @@ from tests.supervisor.support import OPTIONS, resolved_engine, settings, write_t
 
 def flags(*arguments, **environ):
     """The part of the engine's command that came from the user."""
-    plan = build_plan(resolved_engine(settings(*arguments, **environ), ModelFiles(None)), "s", [])
-    return list(plan.launch.argv[1 : plan.launch.argv.index("--threads-http")])
+    engine = resolved_engine(settings(*arguments, **environ), ModelFiles(None))
+    plan = build_plan(engine, "s", "prompts", [], {})
+    argv = plan.launch.argv
+    return list(
+        argv[1 : min(argv.index(f) for f in ("--slot-save-path", "--threads-http") if f in argv)]
+    )
 
 
 @pytest.mark.parametrize("prefix", ["SM_LLAMA_CPP_", "SM_LLAMACPP_"])
