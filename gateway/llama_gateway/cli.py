@@ -156,5 +156,6 @@ _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "engine": _engine,
     "tune": _tool("tune"),
     "bench": _tool("load"),
+    "batch": _tool("batch"),
     "sagemaker": _tool("sagemaker"),
 }

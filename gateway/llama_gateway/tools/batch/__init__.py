@@ -1,0 +1,1 @@
+"""`llama-gateway batch`: run a file of requests, or a folder of scans, resumably."""
