@@ -32,7 +32,7 @@ WORKDIR /src
 COPY --from=source / .
 COPY --from=ui /ui/dist tools/ui/dist
 ARG CUDA=OFF
-ARG CUDA_ARCHITECTURES="75;80;86;89;90"
+ARG CUDA_ARCHITECTURES="70;75;80;86;89;90;120a-real"
 # Each CPU variant is a library, and the engine loads the best one for the host.
 # The driver's libcuda exists only at run time, hence the undefined symbols.
 RUN CC=gcc-14 CXX=g++-14 CUDAHOSTCXX=g++-14 cmake -S . -B /build -G Ninja \
@@ -48,7 +48,8 @@ RUN CC=gcc-14 CXX=g++-14 CUDAHOSTCXX=g++-14 cmake -S . -B /build -G Ninja \
         -DLLAMA_BUILD_APP=OFF \
         -DLLAMA_BUILD_EXAMPLES=OFF \
         -DLLAMA_BUILD_TESTS=OFF \
-    && cmake --build /build --target llama-server llama-fit-params --parallel "$(nproc)" \
+    && cmake --build /build --parallel "$(nproc)" \
+        --target llama-server llama-fit-params llama-bench \
     && cp -r LICENSE licenses /build/bin/
 
 # Nothing above reads this repository, so a change to the gateway compiles nothing.
@@ -85,7 +86,8 @@ ENV PATH=/opt/llama-gateway/bin:/opt/llama.cpp:$PATH
 ENV LLAMA_GATEWAY_MEMORY=100%
 LABEL org.opencontainers.image.title=llama-gateway \
       org.opencontainers.image.licenses=MIT \
-      com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true
+      com.amazonaws.sagemaker.capabilities.accept-bind-to-port=true \
+      com.amazonaws.sagemaker.capabilities.multi-models=true
 EXPOSE 8080
 HEALTHCHECK --interval=15s --timeout=5s --start-period=30m \
     CMD ["python3", "-IS", "/opt/llama-gateway/healthcheck.py"]

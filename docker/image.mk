@@ -1,6 +1,8 @@
 # Images, and the checks that are too slow or too heavy for CI. docs/images.md explains them.
 BUILDER ?= $(if $(shell command -v docker),docker,buildah)
-BUILD = $(BUILDER) build --file docker/Dockerfile $(if $(filter buildah,$(BUILDER)),$(BUILDAH_FLAGS))
+BUILD = $(BUILDER) build --file docker/Dockerfile $(if $(filter buildah,$(BUILDER)),$(BUILDAH_FLAGS),$(DOCKER_FLAGS))
+# SageMaker refuses the OCI manifests that Docker writes by default. An output of your own wins.
+DOCKER_FLAGS = --provenance=false $(if $(filter --output% -o --load --push,$(BUILD_FLAGS)),,--output type=docker)
 # The OCI format has no health check, and the web UI's bundler opens thousands of files.
 BUILDAH_FLAGS := --layers --format docker --ulimit nofile=16384:16384 --ignorefile docker/Dockerfile.dockerignore
 CUDA_IMAGE := docker.io/nvidia/cuda:12.8.1

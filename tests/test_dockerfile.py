@@ -1,3 +1,4 @@
+import subprocess
 from pathlib import Path
 
 from llama_supervisor.binary.build import PINNED_COMMIT
@@ -12,3 +13,15 @@ def test_the_image_and_engine_build_compile_the_same_commit():
 
 def test_the_image_compiles_the_estimator_beside_the_engine():
     assert f"--target {NAME} {ESTIMATOR} " in DOCKERFILE.read_text()
+
+
+def build_command(*variables):
+    make = ["make", "--dry-run", "image", *variables]
+    return subprocess.check_output(make, cwd=DOCKERFILE.parents[1], text=True)
+
+
+def test_docker_writes_a_manifest_that_sagemaker_takes():
+    assert "--provenance=false --output type=docker" in build_command("BUILDER=docker")
+    assert "--format docker" in build_command("BUILDER=buildah")
+    export = build_command("BUILDER=docker", "BUILD_FLAGS=--target engine --output here")
+    assert export.count("--output") == 1

@@ -25,6 +25,8 @@ app = LlamaCppAppEnvironment(
     resources=flyte.Resources(cpu="4", memory="8Gi", disk="20Gi"),
     scaling=flyte.app.Scaling(replicas=(1, 4), metric=flyte.app.Scaling.Concurrency(6)),
 )
+# Flyte runs the command in a shell and sends SIGTERM to that. With exec, the gateway gets it.
+app.args = ["exec", *app.args]
 
 if __name__ == "__main__":
     flyte.init_from_config()

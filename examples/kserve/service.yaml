@@ -11,7 +11,8 @@ spec:
       modelFormat:
         name: gguf
       runtime: llama-gateway
-      storageUri: hf://QuantFactory/SmolLM2-135M-Instruct-GGUF/SmolLM2-135M-Instruct.Q4_K_M.gguf
+      # KServe downloads a whole repository, so name one that holds a single GGUF file.
+      storageUri: hf://HuggingFaceTB/SmolLM2-360M-Instruct-GGUF
       args: [--ctx-size, "8192", --parallel, "4"]
     terminationGracePeriodSeconds: 40  # 5 s of preStop, 25 s of draining, and the engine's exit
     minReplicas: 1

@@ -1,10 +1,12 @@
 """The examples with the real third-party packages. `make test-integrations` installs those."""
 
+import os
 import shlex
 import subprocess
 from pathlib import Path
 
 import pytest
+import yaml
 
 from tests.e2e.test_reassembly import TEMPLATE
 from tests.support.gateway import COMMAND, clean_environ, free_port, running_gateway
@@ -59,6 +61,32 @@ def test_the_schema_check_notices_a_misspelling(tmp_path):
     manifest = (EXAMPLES / "kserve/service.yaml").read_text()
     (tmp_path / "bad.yaml").write_text(manifest.replace("serverAddress", "address"))
     assert "address is no field" in python("tests/kserve_schema.py", tmp_path / "bad.yaml").stderr
+
+
+def test_kserves_downloader_takes_the_examples_uri(tmp_path):
+    manifest = yaml.safe_load((EXAMPLES / "kserve/service.yaml").read_text())
+    uri = manifest["spec"]["predictor"]["model"]["storageUri"]
+    download = (
+        "import sys, huggingface_hub, kserve_storage;"
+        "huggingface_hub.snapshot_download = lambda repo_id, **_: print(repo_id);"
+        "kserve_storage.Storage.download(*sys.argv[1:])"
+    )
+    result = python("-c", download, uri, tmp_path)
+    assert (result.returncode, result.stdout.split()) == (0, [uri.removeprefix("hf://")])
+    assert "Invalid Hugging Face URI" in python("-c", download, f"{uri}/a.gguf", tmp_path).stderr
+
+
+def test_sigterm_passes_the_shell_in_which_flyte_starts_the_gateway(tmp_path):
+    result = python("-c", "from app import app; print(*app.args)", cwd=EXAMPLES / "flyte")
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/weights.gguf").symlink_to(chat_model())
+    (tmp_path / "llama-cpp-fserve").symlink_to(COMMAND)
+    line = result.stdout.replace("/tmp/flyte", str(tmp_path)).replace("0.0.0.0", "127.0.0.1")
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with running_gateway(command=["/bin/sh", "-c", line.strip()], env=env) as gateway:
+        gateway.process.terminate()
+        assert gateway.process.wait(30) == 0
+        assert "Stopping." in gateway.log
 
 
 SPECULATIVE = {

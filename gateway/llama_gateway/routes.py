@@ -62,7 +62,7 @@ ROUTES: dict[str, Route] = {
     **_routes(Api.MEDIA, "/v1/audio/speech /v1/audio/generate /v1/images/generations"),
     **_routes(Api.MEDIA, "/v1/images/edits /v1/videos/sync", Encoding.FORM),
     **_routes(Api.MEDIA, "/v1/videos", Encoding.FORM, replayable=False),  # It creates a job.
-    **_routes(Api.OTHER, "/tokenize /detokenize", queued=False),
+    **_routes(Api.OTHER, "/tokenize /detokenize /v1/chat/completions/control", queued=False),
     **_routes(
         Api.CHAT,
         "/apply-template /v1/chat/completions/input_tokens /chat/completions/input_tokens",

@@ -23,7 +23,7 @@ def test_the_manifests_run(tmp_path):
     [container] = yaml.safe_load((EXAMPLE / "runtime.yaml").read_text())["spec"]["containers"]
     service = yaml.safe_load((EXAMPLE / "service.yaml").read_text())
     predictor = service["spec"]["predictor"]
-    (tmp_path / Path(predictor["model"]["storageUri"]).name).symlink_to(chat_model())
+    (tmp_path / "any-name.gguf").symlink_to(chat_model())
     port = free_port()
     here = {"/mnt/models": tmp_path, "8080": port, "{{.Name}}": service["metadata"]["name"]}
     arguments = [here.get(word, word) for word in container["args"] + predictor["model"]["args"]]

@@ -84,6 +84,13 @@ def test_route_attribute_dispatches(gateway):
     assert len(gateway.post("/invocations", {"content": "Hi there"}, headers).json()["tokens"]) == 2
 
 
+def test_a_running_chat_can_be_controlled_through_invocations(gateway):
+    path, body = "/v1/chat/completions/control", {"id": "gone", "action": "reasoning_end"}
+    routed = {"X-Amzn-SageMaker-Custom-Attributes": f"route={path}"}
+    answer = gateway.post("/invocations", body, routed)
+    assert (answer.status, answer.json()["success"]) == (200, False)
+
+
 def test_models_are_listed_and_retrieved(gateway):
     models = client_of(gateway).models
     assert [model.id for model in models.list()] == [CHAT]

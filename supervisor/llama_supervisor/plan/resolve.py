@@ -4,11 +4,12 @@ Downloads and conversions take minutes and import heavy libraries, so this runs 
 """
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from llama_supervisor.binary.find import find_engine
-from llama_supervisor.binary.gpu import find_nvidia, library_path
+from llama_supervisor.binary.gpu import Nvidia, find_nvidia, library_path
 from llama_supervisor.binary.probe import EngineBinary, hardware_warnings, probe_engine
 from llama_supervisor.cache import cache_dir
 from llama_supervisor.errors import StartupError
@@ -31,11 +32,7 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
         return []
     environ = specs[0].environ
     nvidia = find_nvidia(environ)
-    libraries = library_path(nvidia, environ)
-    if nvidia and nvidia.compatibility:
-        log.info("Driver %s is old, so CUDA runs on %s", nvidia.driver, nvidia.compatibility)
-    path = find_engine(binary, environ)
-    probed = probe_engine(path, engine_environment(environ) | libraries, nvidia)
+    probed, libraries = _probe(find_engine(binary, environ), environ, nvidia)
     checks.check_config_files(probed.options, environ)
 
     # Check every spec first, so that a typo in one does not wait for another's download.
@@ -63,6 +60,21 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
             replace(engine, estimates=estimate_models(engine), starts_often=spec.starts_often)
         )
     return engines
+
+
+def _probe(
+    path: Path, environ: Mapping[str, str], nvidia: Nvidia | None
+) -> tuple[EngineBinary, dict[str, str]]:
+    """The engine, and the variable that gives it CUDA's compatibility libraries if they work.
+
+    NVIDIA supports those only on data-centre GPUs. Another card may still run on its own driver.
+    """
+    env = engine_environment(environ)
+    if nvidia and (libraries := library_path(nvidia, environ)):
+        if not (probed := probe_engine(path, env | libraries, nvidia)).cuda_error:
+            log.info("Driver %s is old, so CUDA runs on %s", nvidia.driver, nvidia.compatibility)
+            return probed, libraries
+    return probe_engine(path, env, nvidia), {}
 
 
 def _checked_flags(binary: EngineBinary, spec: EngineSpec) -> EngineFlags:

@@ -76,7 +76,10 @@ def test_other_forms_are_named(version, cause):
 
 
 def test_block_sizes_agree_with_the_gguf_package():
-    assert {kind: gguf.GGML_QUANT_SIZES[kind] for kind in BLOCKS} == BLOCKS
+    q2_0 = {42: (64, 2 + 64 // 4)}  # The pinned engine has this type, and the package not yet.
+    known = q2_0 | gguf.GGML_QUANT_SIZES
+    assert {kind: known[kind] for kind in BLOCKS} == BLOCKS
+    assert q2_0.keys() <= BLOCKS.keys()
 
 
 def test_the_size_follows_the_quantization_and_the_alignment(tmp_path):

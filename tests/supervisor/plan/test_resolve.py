@@ -2,9 +2,11 @@ import pickle
 import subprocess
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 
+from llama_supervisor.binary.gpu import Nvidia
 from llama_supervisor.errors import StartupError
 from llama_supervisor.machine import Machine
 from llama_supervisor.models.types import ModelFiles
@@ -12,7 +14,7 @@ from llama_supervisor.plan import resolve
 from llama_supervisor.plan.describe import describe
 from llama_supervisor.plan.size import plan_engines
 from llama_supervisor.plan.types import EngineSpec
-from tests.supervisor.support import CPU, GPU, TUNED, small_model, write_engine
+from tests.supervisor.support import CPU, GPU, OLD_DRIVER, TUNED, small_model, write_engine
 
 
 @pytest.fixture
@@ -147,3 +149,15 @@ print(*sys.modules)
     output = subprocess.check_output([sys.executable, "-c", script], input=pickle.dumps(engines))
     heavy = {"numpy", "gguf", "huggingface_hub", "boto3", "rattler", "filelock"}
     assert not heavy & set(output.decode().split())
+
+
+@pytest.mark.parametrize("works_with", ["/compat", ""], ids=["data centre", "desktop"])
+def test_the_gpu_gets_whichever_cuda_libraries_work(tmp_path, resolved, monkeypatch, works_with):
+    monkeypatch.setattr(resolve, "find_nvidia", lambda _: Nvidia("535.1", Path("/compat")))
+    path = write_engine(tmp_path / "llama-server", GPU + TUNED)
+    (tmp_path / "failed.txt").write_text(OLD_DRIVER + TUNED)
+    choice = f'$([ "$LD_LIBRARY_PATH" = "{works_with}" ] && echo start || echo failed).txt'
+    path.write_text(path.read_text().replace("start.txt", choice))
+    [engine] = resolve.resolve_engines([EngineSpec("main", ("m.gguf",), {})], str(path))
+    assert [gpu.name for gpu in engine.gpus] == ["CUDA0"]
+    assert engine.env.get("LD_LIBRARY_PATH", "") == works_with
