@@ -61,7 +61,7 @@ async def _serve(
     signalled = asyncio.create_task(signals.get())
     machine = read_machine(allowed=settings.memory)
     registry = Registry(settings, machine, Metrics(lambda: log_writer.dropped), folder)
-    read = partial(_read, arguments, settings.config)
+    read = partial(_read, arguments, settings)
     loading = asyncio.create_task(_load(registry, read, began))
     # Importing aiohttp takes as long as loading a small model, so the two run side by side.
     await asyncio.to_thread(import_module, "llama_gateway.http.app")
@@ -80,6 +80,8 @@ async def _serve(
             gc.freeze()  # Most of what exists now lives for ever, so collections can skip it.
             if registry.default:
                 _announce(registry.default, sockets[0], time.monotonic() - began)
+            elif settings.multi_model:
+                log.info("Ready. SageMaker loads models with POST /models.")
             else:
                 log.info("Ready. Name one of these as 'model': %s.", ", ".join(registry.declared))
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
@@ -97,10 +99,10 @@ async def _serve(
             reaper.cancel()
 
 
-def _read(arguments: Sequence[str], file: str | None) -> Declarations:
-    declared = read_declarations(arguments, file)
+def _read(arguments: Sequence[str], settings: Settings) -> Declarations:
+    declared = read_declarations(arguments, settings.config)
     defaults.check(declared.backends)
-    return declared
+    return declared.allowing_no_model() if settings.multi_model else declared
 
 
 async def _load(registry: Registry, read: Callable[[], Declarations], began: float) -> None:

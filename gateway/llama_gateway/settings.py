@@ -32,6 +32,12 @@ def seconds(text: str) -> float:
     return value
 
 
+def _lifetime(text: str) -> float:
+    if (value := seconds(text)) > 365 * 86400:
+        raise ValueError("a number of seconds up to a year, such as 1200")
+    return value
+
+
 def _memory(text: str) -> int | Fraction:
     """Bytes, or a share. As in Docker, 6G is 6 GiB. Only 6GB is six billion bytes."""
     if found := _MEMORY.fullmatch(text.strip("\"'")):
@@ -78,6 +84,12 @@ class Settings:
     admin_key: str | None = _setting(
         None, str, "The only key that may [change the server's state](backends.md#keys).", "none"
     )
+    adapter_dir: str = _setting(
+        "/opt/ml",
+        str,
+        "The folder inside which `POST /adapters` and `POST /models` may name files.",
+        "`/opt/ml`",
+    )
     memory: int | Fraction | None = _setting(  # noqa: RUF009 (both types are immutable)
         None,
         _memory,
@@ -118,17 +130,36 @@ class Settings:
     allow_private_media: bool = _setting(
         False, _switch, "Fetch media URLs from private and loopback addresses too.", "`false`"
     )
+    multi_model: bool = _setting(
+        False,
+        _switch,
+        "Serve a [multi-model endpoint](sagemaker.md#multi-model-endpoints). SageMaker sets it.",
+        "`false`",
+    )
+    enable_stateful_sessions: bool = _setting(
+        False, _switch, "Let callers open [sessions](sagemaker.md#stateful-sessions).", "`false`"
+    )
+    sessions_expiration: float = _setting(
+        1200, _lifetime, "Seconds for which a session lasts after it was opened."
+    )
+
+
+def variable_of(setting: str) -> str:
+    """The variable for a field of `Settings`. SageMaker has its own names for some."""
+    is_sagemakers = setting in ("multi_model", "enable_stateful_sessions", "sessions_expiration")
+    return ("SAGEMAKER_" if is_sagemakers else PREFIX) + setting.upper()
 
 
 def load_settings(environ: Mapping[str, str]) -> Settings:
-    declared = {PREFIX + each.name.upper(): each for each in fields(Settings)}
+    declared = {variable_of(each.name): each for each in fields(Settings)}
     declared[_LMI_SETTING] = declared[f"{PREFIX}TGI_COMPAT"]
     values: dict[str, Any] = {}
-    for name in (_LMI_SETTING, *(each for each in environ if each.startswith(PREFIX))):
+    ours = [each for each in environ if each.startswith(PREFIX)]
+    for name in (*(each for each in declared if not each.startswith(PREFIX)), *ours):
         if not (text := environ.get(name, "")).strip():
             continue
         if name not in declared:
-            _report_unknown(name, text, [each for each in declared if each != _LMI_SETTING])
+            _report_unknown(name, text, list(declared))
             continue
         try:
             values[declared[name].name] = declared[name].metadata["parse"](text.strip())
@@ -139,7 +170,7 @@ def load_settings(environ: Mapping[str, str]) -> Settings:
 
 def _report_unknown(name: str, text: str, known: list[str]) -> None:
     """Stop at a near miss only: Kubernetes adds LLAMA_GATEWAY_PORT and more for a Service."""
-    names = [each.removeprefix(PREFIX) for each in known]
+    names = [each.removeprefix(PREFIX) for each in known if each.startswith(PREFIX)]
     for match in difflib.get_close_matches(name.removeprefix(PREFIX), names, n=1, cutoff=0.75):
         raise StartupError(f"{name} is not a setting. Did you mean {PREFIX}{match}?")
     if not _SERVICE_LINK.search(f"{name}={text}"):
@@ -151,7 +182,7 @@ def reference_table() -> str:
     rows = ["| Variable | Default | Meaning |", "|---|---|---|"]
     for each in fields(Settings):
         default = each.metadata["shown"] or each.default
-        rows.append(f"| `{PREFIX}{each.name.upper()}` | {default} | {each.metadata['doc']} |")
+        rows.append(f"| `{variable_of(each.name)}` | {default} | {each.metadata['doc']} |")
     return "\n".join(rows)
 
 

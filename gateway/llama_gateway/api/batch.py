@@ -73,6 +73,8 @@ async def answer_records(
 
 async def _usual_model(job: Job, route: Route | None) -> Model | None:
     """The route's default, if it is loaded. Raises if no record at all could be served."""
+    if job.hosted:
+        return job.hosted
     registry = job.registry
     if route and not registry.catalog.entries:
         raise no_default(job, route, None)

@@ -11,11 +11,12 @@ from llama_gateway.api.job import JSON, Job, Target, own_reply
 from llama_gateway.api.media import attachments
 from llama_gateway.api.media.load import inline
 from llama_gateway.api.spec import Translation
-from llama_gateway.api.table import APIS
+from llama_gateway.api.table import APIS, CHATS
 from llama_gateway.api.translation.count import count_tokens
 from llama_gateway.api.translation.relay import collect, relay
 from llama_gateway.api.translation.tools_first import tools_first, wants_both
 from llama_gateway.api.workers import offload
+from llama_gateway.errors import GatewayError
 from llama_gateway.routes import ROUTES, Api, Encoding
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Answer, Events, Reply
@@ -26,6 +27,9 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
     features, answer = target.features, APIS[target.route.api].answer
     if features.llama and (translation := APIS[target.route.api].translation):
         return await _forward_as_chat(job, target, document, translation)
+    if job.session and target.route.api in CHATS:
+        await _put_session_first(job, target, document)
+        body = None
     if target.route.encoding is Encoding.FORM:
         defaults.fill(document, target.route, target.model.spec)
         form, content_type = await offload(job.size, multipart.from_json, document)
@@ -55,6 +59,7 @@ async def _forward_as_chat(
     builder = await offload(job.size, translation.to_chat, document)
     chat = builder.chat
     engine = replace(target, route=ROUTES["/v1/chat/completions"], dialect=APIS[Api.CHAT])
+    await _put_session_first(job, engine, chat)
     _, media = await offload(job.size, _adapt, engine, chat, None)
     for each in media:  # An error must name the part as the caller wrote it.
         each.place = builder.places.get(id(each.part), each.place)
@@ -84,6 +89,18 @@ def _offers_tools_and_schema(target: Target, document: Document) -> bool:
 
 async def _send(job: Job, target: Target, request: Document) -> Events:
     return pass_on(job, target, await job.serialize(request), request, JSON)
+
+
+async def _put_session_first(job: Job, target: Target, chat: Document) -> None:
+    if job.session is None or not (opening := await job.parse(job.session.opening)):
+        return
+    if target.route.api is not Api.CHAT:
+        message = "This backend takes a session's messages only on /v1/chat/completions."
+        raise GatewayError(400, "session_not_supported", message)
+    fields.check_messages(chat)  # Checked first, an error names the caller's own index.
+    chat["messages"] = [*opening["messages"], *chat["messages"]]
+    if "tools" in opening and chat.get("tools") is None:
+        chat["tools"] = opening["tools"]
 
 
 async def pass_on(

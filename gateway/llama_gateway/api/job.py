@@ -21,6 +21,7 @@ from llama_gateway.serving.dialect import Dialect, Document
 from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
+from llama_gateway.serving.sessions import Session
 from llama_gateway.serving.types import Call, Events, Features, Reply, read_whole
 from llama_gateway.settings import Settings
 
@@ -52,6 +53,8 @@ class Job:
     size: int = 0  # The bytes that it holds so far, which decide what is worth a thread.
     # The items of one batch share these, so that together they take at most a model's slots.
     slots: dict[Model, asyncio.Semaphore] | None = None
+    hosted: Model | None = None  # A multi-model endpoint names it in the path, whatever the body.
+    session: Session | None = None
 
     def reserve(self, size: int) -> None:
         """Count bytes that were inflated, fetched or converted. Raises if there is no room."""

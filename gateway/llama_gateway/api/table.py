@@ -5,10 +5,12 @@ from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import ADD_BACKEND, PLAIN, ApiSpec
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Api, Route
+from llama_gateway.serving.model import Model
 
 _NO_AUDIO = f"Serve an audio model with its projector (SM_LLAMA_CPP_MMPROJ), or {ADD_BACKEND}"
 _NO_MEDIA = f"llama-server makes no speech, images or video, so {ADD_BACKEND}"
 
+CHATS = (Api.CHAT, Api.RESPONSES, Api.MESSAGES)
 APIS: dict[Api, ApiSpec] = {
     Api.CHAT: chat.SPEC,
     Api.COMPLETION: completions.SPEC,
@@ -25,6 +27,10 @@ APIS: dict[Api, ApiSpec] = {
 
 async def resolve(job: Job, route: Route, name: object = None) -> Target:
     """Choose the model that `name`, a body's `model`, names, or else the route's default."""
+    if job.hosted:
+        return _hosted_target(job.hosted, route)
+    if job.session and route.api in CHATS:
+        name = name or job.session.model
     catalog = job.registry.catalog
     named = catalog.find(name)
     backend = named or catalog.for_route(route)
@@ -47,6 +53,14 @@ async def resolve(job: Job, route: Route, name: object = None) -> Target:
         return await resolve(job, route)
     message = f"The model '{backend}' cannot serve {route.path}. Name another, or none."
     raise GatewayError(400, "wrong_model", message, param="model")
+
+
+def _hosted_target(model: Model, route: Route) -> Target:
+    spec = APIS[route.api]
+    if route.queued and spec.missing(model.features):
+        message = f"This model cannot serve {route.path}. Name another as TargetModel."
+        raise GatewayError(400, "wrong_model", message)
+    return Target(model, route, spec)
 
 
 async def resolve_if_served(job: Job, path: str, name: object) -> Target | None:

@@ -14,9 +14,11 @@ from llama_gateway.http.keys import key_number, missing_key
 from llama_gateway.http.respond import ReaderStalledError, Responder
 from llama_gateway.routes import SAFE_METHODS, canonical_path
 from llama_gateway.serving.budget import Lease
+from llama_gateway.serving.hosted import HostedModels
 from llama_gateway.serving.in_flight import InFlight
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
+from llama_gateway.serving.sessions import Sessions
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.request_log import CLIENT_LEFT, RequestRecord, log_request
 
@@ -28,6 +30,8 @@ class App:
         self._registry = registry
         self._settings = settings
         self._most_requests = most_requests
+        self._sessions = Sessions(settings.sessions_expiration, registry.budget)
+        self._hosted = HostedModels(registry)
         self._started = False
         self._draining = False
         self._active: InFlight[asyncio.Timeout] = InFlight()
@@ -56,17 +60,21 @@ class App:
         origin, default = http.headers.get("Origin"), self._registry.default
         if origin and default and default.features.allows_any_origin:  # Follow the engine's policy.
             responder.allow_origin(origin)
-        outcome = "cancelled"
+        outcome, is_routine = "cancelled", False
         scope = asyncio.timeout(None)  # `interrupt` ends the request through this.
         try:
             try:
                 async with scope:
                     self._active.add(scope)
                     path = canonical_path(http.rel_url.raw_path)
-                    if path == "/invocations":
+                    endpoint = endpoints.find(http.method, path, self._registry, self._settings)
+                    is_routine = endpoint.routine
+                    if (endpoint.label or path) == "/invocations":
                         responder.add_header(CUSTOM_ATTRIBUTES, f"request_id={record.id}")
-                    endpoint = endpoints.find(http.method, path, self._registry)
-                    context = Context(http, path, request, self._registry, self._settings)
+                    context = Context(
+                        *(http, path, request, self._registry, self._settings),
+                        *(self._sessions, self._hosted),
+                    )
                     self._admit(endpoint, context)
                     await responder.send(await endpoint.handler(context))
                 outcome = _outcome_of(responder.status)
@@ -88,7 +96,8 @@ class App:
             if outcome == "cancelled" and record.records is None and responder.has_sent_all:
                 outcome = _outcome_of(responder.status)
             self._registry.metrics.record(request.finish(responder.status or CLIENT_LEFT, outcome))
-            if not (record.route in endpoints.ROUTINE and outcome in ("ok", "loading")):
+            is_routine = is_routine or record.route in endpoints.ROUTINE
+            if not (is_routine and outcome in ("ok", "loading")):
                 log_request(record)
         return responder.response or web.Response()
 
@@ -104,7 +113,8 @@ class App:
         admin_key = self._settings.admin_key
         key = key_number(http.headers, (*registry.keys, admin_key) if admin_key else registry.keys)
         authorized = bool(key) or not registry.keys
-        context.request.arrive(endpoints.label(context.path, registry), key, authorized=authorized)
+        label = endpoint.label or endpoints.label(context.path, registry)
+        context.request.arrive(label, key, authorized=authorized)
         # Until a model is planned, it is not known whether there is a key.
         if not (endpoint.always_open and (self._started or registry.models)):
             self._check_serving()

@@ -8,7 +8,7 @@ import orjson
 from aiohttp import web
 from multidict import CIMultiDict
 
-from llama_gateway.api import batch, models
+from llama_gateway.api import batch, models, multi_model, sessions
 from llama_gateway.api.dispatch import dispatch
 from llama_gateway.api.invocations import for_sagemaker
 from llama_gateway.api.job import Job, Target
@@ -19,9 +19,11 @@ from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, Attributes, custom_
 from llama_gateway.http.keys import admin_only, key_number
 from llama_gateway.http.read_body import read_body
 from llama_gateway.routes import canonical_path, passthrough
+from llama_gateway.serving.hosted import HostedModels
 from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
+from llama_gateway.serving.sessions import Sessions
 from llama_gateway.serving.types import Answer, Reply, json_reply
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry import page
@@ -36,6 +38,8 @@ class Context:
     request: Request
     registry: Registry
     settings: Settings
+    sessions: Sessions
+    hosted: HostedModels
 
     def attributes(self) -> Attributes:
         return custom_attributes(self.http.headers.get(CUSTOM_ATTRIBUTES, ""))
@@ -91,13 +95,39 @@ async def _execution_parameters(context: Context) -> Reply:
     return json_reply(orjson.dumps(parameters))
 
 
-async def _invocations(context: Context) -> Answer:
+async def _invocations(context: Context, hosted: str | None = None) -> Answer:
     named = context.attributes().route
     route = context.registry.route(canonical_path(named)) if named else None
     if route and route.path in ENGINE_SETTINGS:
         context.check_admin()
     job, body = await context.read()
-    return for_sagemaker(await dispatch(job, route, body, invocation=True))
+    if hosted is not None:
+        job.hosted = await context.registry.acquire(context.hosted.find(hosted).name, job.request)
+    return for_sagemaker(await sessions.invoke(job, context.sessions, route, body))
+
+
+async def _invoke_hosted(context: Context) -> Answer:
+    name, _, action = context.path.removeprefix("/models/").rpartition("/")
+    if action != "invoke":
+        raise GatewayError(404, "not_found", "To call a model, POST to /models/NAME/invoke.")
+    return await _invocations(context, name)
+
+
+async def _list_hosted(context: Context) -> Reply:
+    return multi_model.list_models(context.hosted, context.http.rel_url.raw_query_string)
+
+
+async def _describe_hosted(context: Context) -> Reply:
+    return multi_model.describe(context.hosted, context.path.removeprefix("/models/"))
+
+
+async def _load_hosted(context: Context) -> Reply:
+    job, body = await context.read()
+    return await multi_model.load(job, context.hosted, body)
+
+
+async def _unload_hosted(context: Context) -> Reply:
+    return await multi_model.unload(context.hosted, context.path.removeprefix("/models/"))
 
 
 async def _post_only(context: Context) -> Reply:
@@ -159,6 +189,7 @@ class Endpoint:
     below: str = ""  # It also matches every path that begins with this.
     routine: bool = False  # It is not logged while all is well.
     always_open: bool = False  # It also answers while models load and while the gateway stops.
+    label: str = ""  # Its route in logs and metrics, where the path holds a caller's text.
 
 
 ANY, ALL = "any but OPTIONS", "all"
@@ -179,12 +210,20 @@ ENDPOINTS = (
     Endpoint("POST", (), _slot_action, Key.ADMIN, below="/slots/"),
     Endpoint(ALL, ("/", "/slots"), _pass_through, Key.ENGINE, below="/"),
 )
+# On a multi-model endpoint, these come first. SageMaker lists the models after every ping.
+MULTI_MODEL = (
+    Endpoint("POST", (), _invoke_hosted, Key.REQUIRED, below="/models/", label="/invocations"),
+    Endpoint("GET", ("/models",), _list_hosted, Key.NONE, routine=True),
+    Endpoint("POST", ("/models",), _load_hosted, Key.ADMIN),
+    Endpoint("GET", (), _describe_hosted, Key.REQUIRED, below="/models/", label="/models"),
+    Endpoint("DELETE", (), _unload_hosted, Key.ADMIN, below="/models/", label="/models"),
+)
 _NAMED = {path for each in ENDPOINTS for path in each.paths}
 ROUTINE = {path for each in ENDPOINTS for path in each.paths if each.routine}
 
 
-def find(method: str, path: str, registry: Registry) -> Endpoint:
-    for each in ENDPOINTS:
+def find(method: str, path: str, registry: Registry, settings: Settings) -> Endpoint:
+    for each in MULTI_MODEL + ENDPOINTS if settings.multi_model else ENDPOINTS:
         allowed = each.method in (method, ALL) or (each.method == ANY and method != "OPTIONS")
         paths = registry.catalog.routes if each.paths is INFERENCE else each.paths
         if allowed and (path in paths or (each.below and path.startswith(each.below))):

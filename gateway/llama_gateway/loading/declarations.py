@@ -34,6 +34,11 @@ class Declarations:
 
         return replace(self, backends=amend(self.backends), folder=amend(self.folder))
 
+    def allowing_no_model(self) -> "Declarations":
+        """A multi-model endpoint starts empty."""
+        main, *others = self.backends
+        return replace(self, backends=[replace(main, may_be_absent=True), *others])
+
     def models(self, *, has_main: bool) -> list[ModelSpec]:
         """Without a main model, the folder's models take the settings that it would have had."""
         if has_main:

@@ -50,6 +50,7 @@ class Registry:
         self.planner = Planner(settings.engine, machine, self.budget, socket_folder)
         self.on_demand = OnDemand(self, settings.queue_size)
         self.declared: Mapping[str, ModelSpec] = {}
+        self.absent_main: ModelSpec | None = None  # The main model's settings, if it has no file.
         self.amendments: dict[str, dict[str, Any]] = {}
         self.models: dict[str, Model] = {}  # These are loading or ready.
         self.stopping: dict[asyncio.Task[None], Collection[Replica]] = {}

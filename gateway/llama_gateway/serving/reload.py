@@ -38,6 +38,7 @@ async def apply(
             registry.budget.check_capacity(", ".join(load.specs), load.need, leaving)
         await _start(registry, load, removed, on_planned)
         registry.declare(specs)
+        registry.absent_main = None if MAIN in registry.declared else declared.backends[0]
         for spec in removed:
             if spec.name in registry.models:
                 registry.evict(spec.name)

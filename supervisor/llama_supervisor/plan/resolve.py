@@ -71,7 +71,8 @@ def _probe(
     """
     env = engine_environment(environ)
     if nvidia and (libraries := library_path(nvidia, environ)):
-        if not (probed := probe_engine(path, env | libraries, nvidia)).cuda_error:
+        probed = probe_engine(path, env | libraries, nvidia)
+        if not probed.cuda_error:
             log.info("Driver %s is old, so CUDA runs on %s", nvidia.driver, nvidia.compatibility)
             return probed, libraries
     return probe_engine(path, env, nvidia), {}

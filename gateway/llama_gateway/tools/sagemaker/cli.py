@@ -3,14 +3,16 @@
 import argparse
 import logging
 import os
+import re
 import socket
 import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from aiohttp import web
 
 from llama_gateway.tools.sagemaker.invoke import invoke
-from llama_gateway.tools.sagemaker.local import runtime_app
+from llama_gateway.tools.sagemaker.local import Hosting, runtime_app
 from llama_supervisor.errors import StartupError
 
 
@@ -48,6 +50,28 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         help="split and merge a stream's payload parts, to test a parser",
     )
 
+    mode = local.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--models",
+        type=_folder,
+        metavar="DIR",
+        help="be a multi-model endpoint: TargetModel names a folder or a .tar.gz file in DIR",
+    )
+    mode.add_argument(
+        "--adapter",
+        type=_adapter,
+        action="append",
+        default=[],
+        metavar="NAME=PATH",
+        help="an adapter for InferenceComponentName=NAME, from a folder or a .tar.gz file",
+    )
+    local.add_argument(
+        "--base-component",
+        default="base",
+        metavar="NAME",
+        help="with --adapter, the component that is the model itself (default: %(default)s)",
+    )
+
     about = "Call an endpoint, and print its tokens as they arrive."
     call = commands.add_parser("invoke", help=about, description=about)
     call.add_argument("endpoint", help="the endpoint's name")
@@ -59,6 +83,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     call.add_argument("--endpoint-url", type=_url, metavar="URL", help="of `sagemaker local`")
     call.add_argument("--region", help="default: from your AWS configuration")
     call.add_argument("--inference-component", metavar="NAME", help="if the endpoint has them")
+    call.add_argument("--target-model", metavar="PATH", help="on a multi-model endpoint")
+    call.add_argument("--session-id", metavar="ID", help="of a session, or NEW_SESSION")
 
     if arguments[:1] != ["invoke"]:
         return parser.parse_args(arguments)
@@ -75,6 +101,21 @@ def _port(text: str) -> int:
     if not text.isdecimal() or int(text) > 65535:
         raise argparse.ArgumentTypeError(f"{text!r} is no port. Give 0 (any free port) to 65535")
     return int(text)
+
+
+def _folder(text: str) -> Path:
+    if not os.path.isdir(path := Path(text).expanduser()):  # noqa: PTH112 (is_dir may raise)
+        raise argparse.ArgumentTypeError(f"{text!r} is no folder")
+    return path.resolve()
+
+
+def _adapter(text: str) -> tuple[str, Path]:
+    name, _, source = text.partition("=")
+    if not (source and re.fullmatch(r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", name)):
+        raise argparse.ArgumentTypeError("give NAME=PATH, with letters, digits or - in NAME")
+    if not os.path.exists(path := Path(source).expanduser()):  # noqa: PTH110 (exists may raise)
+        raise argparse.ArgumentTypeError(f"{source!r} does not exist")
+    return name, path.resolve()
 
 
 def _url(text: str) -> str:
@@ -96,8 +137,9 @@ def _serve_local(options: argparse.Namespace) -> int:
     logging.basicConfig(level=logging.INFO, format="%(message)s")
     url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     print(f'SageMaker Runtime for {options.target}: use endpoint_url="{url}"', flush=True)
+    hosting = Hosting(options.models, dict(options.adapter), options.base_component)
     web.run_app(
-        runtime_app(options.target, scramble_seed=options.scramble_parts),
+        runtime_app(options.target, scramble_seed=options.scramble_parts, hosting=hosting),
         sock=listener,
         backlog=1024,
         print=None,

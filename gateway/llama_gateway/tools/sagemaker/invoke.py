@@ -23,14 +23,20 @@ def invoke(options: argparse.Namespace) -> int:
         "ContentType": options.content_type or guessed_type or "application/json",
         "CustomAttributes": options.route and f"route={options.route}",
         "InferenceComponentName": options.inference_component,
+        "TargetModel": options.target_model,
+        "SessionId": options.session_id and options.session_id.partition(";")[0],
     }
     call = {name: value for name, value in optional.items() if value}
     try:
         client = runtime_client(options.endpoint_url, options.region)
-        if _wants_stream(body):
+        is_streamed = _wants_stream(body)
+        if is_streamed and not options.target_model:
             _print_tokens(stream_parts(client, options.endpoint, body, **call))
+            return 0
+        answer = client.invoke_endpoint(EndpointName=options.endpoint, Body=body, **call)
+        if is_streamed:  # A multi-model endpoint delivers all the events at once.
+            _print_tokens([answer["Body"].read()])
         else:
-            answer = client.invoke_endpoint(EndpointName=options.endpoint, Body=body, **call)
             sys.stdout.buffer.write(answer["Body"].read())
     except (StartupError, BrokenPipeError):
         raise

@@ -2,30 +2,35 @@
 
 import asyncio
 import io
-import json
 import logging
+import re
 import uuid
-from collections.abc import AsyncIterator, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 import aiohttp
 from aiohttp import web
 
-from llama_gateway.tools.sagemaker import eventstream
+from llama_gateway.tools.sagemaker import errors, eventstream
+from llama_gateway.tools.sagemaker.errors import ContainerError, invalid, model_error, read_at_most
+from llama_gateway.tools.sagemaker.loader import Loader, find_adapter, find_model
 
 logger = logging.getLogger(__name__)
 
 _AMZN = "X-Amzn-SageMaker-"
 _ATTRIBUTES = _AMZN + "Custom-Attributes"
+_SESSION_ID = _AMZN + "Session-Id"
+_TARGET_MODEL = _AMZN + "Target-Model"
 # SageMaker drops every other header, Authorization and Retry-After among them.
-_TO_CONTAINER = ("Content-Type", _ATTRIBUTES, _AMZN + "Inference-Id", _AMZN + "Session-Id")
-_TO_CONTAINER_PLAIN = (*_TO_CONTAINER, "Accept", _AMZN + "Target-Model")
+_TO_CONTAINER = ("Content-Type", _ATTRIBUTES, _AMZN + "Inference-Id", _SESSION_ID)
+_TO_CONTAINER_PLAIN = (*_TO_CONTAINER, "Accept", _TARGET_MODEL)
 _TO_CONTAINER_STREAM = (*_TO_CONTAINER, _AMZN + "Accept")
 _TO_CALLER = ("Content-Type", _ATTRIBUTES, _AMZN + "New-Session-Id", _AMZN + "Closed-Session-Id")
 _VARIANT = {"x-Amzn-Invoked-Production-Variant": "AllTraffic"}
 _HEADER_CHARACTERS = 1024
-_MESSAGE_CHARACTERS = 2048
+_VALID_SESSION = re.compile(r"NEW_SESSION|[a-zA-Z0-9]([a-zA-Z0-9-]{0,254}[a-zA-Z0-9])?")
 
 
 @dataclass(frozen=True)
@@ -35,29 +40,34 @@ class Limits:
     stream_seconds: float = 480
 
 
-def _aws_error(status: type[web.HTTPError], kind: str, message: str, **fields: object) -> Exception:
-    body = json.dumps({"Message": message, **fields})
-    return status(text=body, content_type="application/json", headers={"x-amzn-ErrorType": kind})
+@dataclass(frozen=True)
+class Hosting:
+    """What SageMaker would fetch from S3 for the container. The paths are absolute."""
+
+    models: Path | None = None  # This makes it a multi-model endpoint.
+    adapters: Mapping[str, Path] = field(default_factory=dict)
+    base_component: str = "base"
 
 
-def _invalid(message: str) -> Exception:
-    return _aws_error(web.HTTPBadRequest, "ValidationError", message)
+@dataclass(frozen=True)
+class _Call:
+    """One invocation, as the container gets it."""
 
-
-def _model_error(status: int, text: str) -> Exception:
-    """`status` is the container's, or 0 if it gave no usable answer."""
-    side = "client" if 400 <= status < 500 else "server"
-    text = text[:_MESSAGE_CHARACTERS]
-    message = f'Received {side} error ({status}) from primary with message "{text}".'
-    original = {"OriginalStatusCode": status, "OriginalMessage": text}
-    return _aws_error(web.HTTPFailedDependency, "ModelError", message, **original)
+    url: str
+    body: bytes
+    headers: dict[str, str]
+    needs: tuple[Loader, str, Path] | None = None  # This has to be loaded first.
 
 
 def runtime_app(
-    target: str, *, scramble_seed: int | None = None, limits: Limits | None = None
+    target: str,
+    *,
+    scramble_seed: int | None = None,
+    limits: Limits | None = None,
+    hosting: Hosting | None = None,
 ) -> web.Application:
     """Every endpoint name leads to `target`. Signatures are not checked."""
-    runtime = _Runtime(target.rstrip("/") + "/invocations", scramble_seed, limits or Limits())
+    runtime = _Runtime(target.rstrip("/"), scramble_seed, limits or Limits(), hosting or Hosting())
     app = web.Application(client_max_size=0)
     app.cleanup_ctx.append(runtime.connect)
     app.on_response_prepare.append(_identify)
@@ -69,7 +79,7 @@ def runtime_app(
 
 async def _unknown_operation(_: web.Request) -> web.Response:
     message = "Only InvokeEndpoint and InvokeEndpointWithResponseStream are served here."
-    raise _aws_error(web.HTTPNotFound, "UnknownOperationException", message)
+    raise errors.aws_error(web.HTTPNotFound, "UnknownOperationException", message)
 
 
 async def _identify(request: web.Request, response: web.StreamResponse) -> None:
@@ -82,6 +92,7 @@ class _Runtime:
     url: str
     scramble_seed: int | None
     limits: Limits
+    hosting: Hosting
 
     async def connect(self, _: web.Application) -> AsyncIterator[None]:
         # llama-server drops a connection after a stream and POSTs are not retried, so reuse none.
@@ -92,31 +103,40 @@ class _Runtime:
             auto_decompress=False,
             skip_auto_headers=("Accept", "Accept-Encoding", "Content-Type", "User-Agent"),
         )
+        self._models = Loader(self._session, f"{self.url}/models")
+        self._adapters = Loader(self._session, f"{self.url}/adapters")
         async with self._session:
             yield
+            await asyncio.gather(self._models.close(), self._adapters.close())
 
     async def invoke(self, request: web.Request) -> web.Response:
-        body = await self._accept(request, _TO_CONTAINER_PLAIN)
-        try:
-            async with (
-                asyncio.timeout(self.limits.invoke_seconds),
-                await self._send(body, _only(request.headers, _TO_CONTAINER_PLAIN)) as answer,
-            ):
-                content = await _read(answer.content, self.limits.body_bytes)
-        except (TimeoutError, aiohttp.ClientError) as error:
-            raise self._no_answer(error, self.limits.invoke_seconds) from None
+        call = await self._accept(request, _TO_CONTAINER_PLAIN)
+        deadline = asyncio.get_running_loop().time() + self.limits.invoke_seconds
+        with _in_use(call), self._as_model_error(self.limits.invoke_seconds):
+            async with await self._send(call, deadline) as answer, asyncio.timeout_at(deadline):
+                content = await read_at_most(answer.content, self.limits.body_bytes)
         if len(content) > self.limits.body_bytes:
-            raise _model_error(0, f"The answer is over {self.limits.body_bytes} bytes.")
-        return web.Response(body=content, headers=_only(answer.headers, _TO_CALLER) | _VARIANT)
+            raise model_error(0, f"The answer is over {self.limits.body_bytes} bytes.")
+        headers = _only(answer.headers, _TO_CALLER) | _VARIANT
+        if "Expires=" in answer.headers.get(_SESSION_ID, ""):  # AWS's guide opens a session so.
+            headers.setdefault(_AMZN + "New-Session-Id", answer.headers[_SESSION_ID])
+        return web.Response(body=content, headers=headers)
 
     async def stream(self, request: web.Request) -> web.StreamResponse:
-        body = await self._accept(request, _TO_CONTAINER_STREAM)
+        call = await self._accept(request, _TO_CONTAINER_STREAM)
+        if self.hosting.models:
+            raise invalid("A multi-model endpoint cannot stream. Use InvokeEndpoint.")
+        if call.headers.get(_SESSION_ID) == "NEW_SESSION":
+            raise invalid("A stream cannot open a session. Open it with InvokeEndpoint.")
         deadline = asyncio.get_running_loop().time() + self.limits.stream_seconds
-        try:
-            async with asyncio.timeout_at(deadline):
-                answer = await self._send(body, _only(request.headers, _TO_CONTAINER_STREAM))
-        except (TimeoutError, aiohttp.ClientError) as error:
-            raise self._no_answer(error, self.limits.stream_seconds) from None
+        with _in_use(call):
+            with self._as_model_error(self.limits.stream_seconds):
+                answer = await self._send(call, deadline)
+            return await self._relay(request, answer, deadline)
+
+    async def _relay(
+        self, request: web.Request, answer: aiohttp.ClientResponse, deadline: float
+    ) -> web.StreamResponse:
         response = web.StreamResponse(headers=_only(answer.headers, (_ATTRIBUTES,)) | _VARIANT)
         response.content_type = eventstream.CONTENT_TYPE
         if content_type := answer.headers.get("Content-Type"):
@@ -145,47 +165,75 @@ class _Runtime:
         rest = scrambler.finish() if scrambler else []
         yield b"".join(map(eventstream.payload_frame, rest)) + ending
 
-    async def _accept(self, request: web.Request, names: tuple[str, ...]) -> bytes:
-        """The body of a request that is within SageMaker's limits, which boto3 does not check."""
-        for name, value in _only(request.headers, names).items():
-            if len(value) > _HEADER_CHARACTERS or not value.isascii():
-                raise _invalid(f"{name} takes at most {_HEADER_CHARACTERS} ASCII characters.")
-        body = await _read(request.content, self.limits.body_bytes)
+    async def _accept(self, request: web.Request, names: tuple[str, ...]) -> _Call:
+        """Check a request against SageMaker's limits, as boto3 does not."""
+        body = await read_at_most(request.content, self.limits.body_bytes)
         if len(body) > self.limits.body_bytes:
             while await request.content.readany():  # boto3 sends it all before it reads a reply.
                 pass
-            raise _invalid(f"The body is over SageMaker's {self.limits.body_bytes} bytes.")
-        return body
+            raise invalid(f"The body is over SageMaker's {self.limits.body_bytes} bytes.")
+        headers, hosting = _only(request.headers, names), self.hosting
+        for name, value in headers.items():
+            if len(value) > _HEADER_CHARACTERS or not value.isascii():
+                raise invalid(f"{name} takes at most {_HEADER_CHARACTERS} ASCII characters.")
+        if not _VALID_SESSION.fullmatch(headers.get(_SESSION_ID, "NEW_SESSION")):
+            raise invalid("SessionId must be NEW_SESSION, or the part of NewSessionId before ';'.")
+        if hosting.models and _TARGET_MODEL in names:
+            name, source = find_model(hosting.models, headers.get(_TARGET_MODEL, ""))
+            url = f"{self._models.url}/{name}/invoke"
+            return _Call(url, body, headers, (self._models, name, source))
+        call = _Call(f"{self.url}/invocations", body, headers)
+        name = request.headers.get(_AMZN + "Inference-Component", "")
+        files = hosting.adapters and find_adapter(hosting.adapters, hosting.base_component, name)
+        if not isinstance(files, Path):
+            return call
+        headers |= {_AMZN + "Adapter-Identifier": name, _AMZN + "Adapter-Alias": name}
+        return replace(call, needs=(self._adapters, name, files))
 
-    async def _send(self, body: bytes, headers: dict[str, str]) -> aiohttp.ClientResponse:
-        payload = aiohttp.BytesIOPayload(io.BytesIO(body), disposition=None)
-        answer = await self._session.post(
-            self.url, data=payload, headers=headers, allow_redirects=False
-        )
-        if answer.status < 300:
-            return answer
-        async with answer:
-            text = await _read(answer.content, 4 * _MESSAGE_CHARACTERS)
-        raise _model_error(answer.status, text.decode(errors="replace"))
+    async def _send(self, call: _Call, deadline: float, tries: int = 3) -> aiohttp.ClientResponse:
+        if call.needs:
+            loader, name, source = call.needs
+            try:
+                async with asyncio.timeout_at(deadline):
+                    await loader.ensure(name, source)
+            except TimeoutError:
+                raise errors.not_ready(source.name) from None
+        payload = aiohttp.BytesIOPayload(io.BytesIO(call.body), disposition=None)
+        async with asyncio.timeout_at(deadline):
+            answer = await self._session.post(
+                call.url, data=payload, headers=call.headers, allow_redirects=False
+            )
+            try:
+                await errors.check(answer)
+                return answer
+            except ContainerError as error:
+                may_be_lost = call.needs and error.status in (400, 404) and tries > 1
+                if not (may_be_lost and await loader.has_lost(name)):
+                    raise
+        return await self._send(call, deadline, tries - 1)
 
-    def _no_answer(self, error: Exception, seconds: float) -> Exception:
-        if isinstance(error, aiohttp.ClientConnectorError):
-            return _model_error(0, f"Nothing answers at {self.url}. Start it, or change --target.")
-        if isinstance(error, TimeoutError):
-            return _model_error(0, f"The invocation timed out after {seconds:g} s.")
-        return _model_error(0, "The container closed the connection without a whole answer.")
+    @contextmanager
+    def _as_model_error(self, seconds: float) -> Iterator[None]:
+        try:
+            yield
+        except ContainerError as error:
+            raise model_error(error.status, error.text) from None
+        except aiohttp.ClientConnectorError:
+            message = f"Nothing answers at {self.url}. Start it, or change --target."
+            raise model_error(0, message) from None
+        except TimeoutError:
+            raise model_error(0, f"The invocation timed out after {seconds:g} s.") from None
+        except aiohttp.ClientError:
+            message = "The container closed the connection without a whole answer."
+            raise model_error(0, message) from None
+
+
+def _in_use(call: _Call) -> AbstractContextManager[None]:
+    return call.needs[0].in_use(call.needs[1]) if call.needs else nullcontext()
 
 
 def _only(headers: Mapping[str, str], names: tuple[str, ...]) -> dict[str, str]:
     return {name: headers[name] for name in names if name in headers}
-
-
-async def _read(content: aiohttp.StreamReader, limit: int) -> bytes:
-    """The whole body, or its start once that is longer than `limit`."""
-    body = bytearray()
-    while len(body) <= limit and (data := await content.readany()):
-        body += data
-    return bytes(body)
 
 
 async def _read_some(content: aiohttp.StreamReader, deadline: float) -> bytes:
