@@ -139,7 +139,9 @@ def test_a_model_that_can_never_fit_gets_no_507_and_no_engine(folder):
         assert (answer.status, json.load(answer)["error"]["code"]) == (400, "model_too_large")
         assert gateway.get("/models").status == 200
         assert gateway.metric("llama_gateway_loads_total") == 0
-    assert '"method":"GET"' not in gateway.log
+        assert gateway.get("/models/large").status == 404
+        wait_for(lambda: "model_not_found" in gateway.log, "the log")
+        assert gateway.log.count('"method":"GET"') == 1  # The listing is not logged.
 
 
 def test_the_list_comes_in_pages():
