@@ -26,8 +26,8 @@ docs: $(RUNTIME)
 # Needs uv. Run it after a change to the dependencies in pyproject.toml.
 COMPILE := uv pip compile --quiet --universal --python-version 3.11 --no-header --no-annotate pyproject.toml
 lock:
-	$(COMPILE) --extra aws --group dev -o requirements/dev.txt
-	$(COMPILE) --extra aws -c requirements/dev.txt -o requirements/aws.txt
+	$(COMPILE) --extra aws --extra otel --group dev -o requirements/dev.txt
+	$(COMPILE) --extra aws --extra otel -c requirements/dev.txt -o requirements/aws.txt
 	$(COMPILE) -c requirements/dev.txt -o requirements/runtime.txt
 
 $(BIN)/pip:

@@ -21,6 +21,7 @@ usage: llama-gateway COMMAND
   plan [MODEL] [llama-server arguments]    print what serve would run, and why
   tune [MODEL] [llama-server arguments]    find the fastest settings, by measuring
   bench URL                                put load on a server, and report what callers saw
+  status URL                               show a gateway's health, load and recent requests
   engine install                           install a prebuilt llama-server
   engine build                             compile llama-server for this machine
   sagemaker local                          run a loopback SageMaker Runtime
@@ -157,5 +158,6 @@ _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "tune": _tool("tune"),
     "bench": _tool("load"),
     "batch": _tool("batch"),
+    "status": _tool("status"),
     "sagemaker": _tool("sagemaker"),
 }

@@ -26,6 +26,7 @@ from llama_gateway.serving.reload import apply
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.logs import log_in_background
 from llama_gateway.telemetry.metrics import Metrics
+from llama_gateway.telemetry.tracing import configured_tracer
 from llama_supervisor.machine import read_machine
 from llama_supervisor.process.lifetime import reap_orphans
 
@@ -68,7 +69,8 @@ async def _serve(
     from llama_gateway.http.app import App
     from llama_gateway.http.connection import HttpServer
 
-    app = App(registry, settings, limits.requests)
+    tracer = await asyncio.to_thread(configured_tracer, os.environ)
+    app = App(registry, settings, limits.requests, tracer)
     http = HttpServer(app.handle, settings.client_timeout, limits.connections)
     acceptor = Acceptor(sockets, http)
     endings: list[asyncio.Future[Any]] = [signalled, registry.failure]
@@ -95,6 +97,8 @@ async def _serve(
         acceptor.close()
         await asyncio.gather(loading, http.shutdown(0.1), return_exceptions=True)
         await registry.close()
+        if tracer:
+            tracer.close()
         if reaper:
             reaper.cancel()
 

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from llama_gateway.errors import GatewayError, shutting_down, unavailable
 from llama_gateway.http import endpoints
-from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, REQUEST_ID, request_id
+from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, REQUEST_ID, request_id, trace_headers
 from llama_gateway.http.endpoints import Context, Endpoint, Key
 from llama_gateway.http.keys import key_number, missing_key
 from llama_gateway.http.respond import ReaderStalledError, Responder
@@ -19,19 +19,29 @@ from llama_gateway.serving.in_flight import InFlight
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.sessions import Sessions
+from llama_gateway.serving.status import Monitor
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.request_log import CLIENT_LEFT, RequestRecord, log_request
+from llama_gateway.telemetry.tracing import Tracer
 
 log = logging.getLogger(__name__)
 
 
 class App:
-    def __init__(self, registry: Registry, settings: Settings, most_requests: int) -> None:
+    def __init__(
+        self,
+        registry: Registry,
+        settings: Settings,
+        most_requests: int,
+        tracer: Tracer | None = None,
+    ) -> None:
         self._registry = registry
         self._settings = settings
         self._most_requests = most_requests
         self._sessions = Sessions(settings.sessions_expiration, registry.budget)
         self._hosted = HostedModels(registry)
+        self._tracer = tracer
+        self._monitor = Monitor(registry)
         self._started = False
         self._draining = False
         self._active: InFlight[asyncio.Timeout] = InFlight()
@@ -39,10 +49,12 @@ class App:
     def start(self) -> None:
         """Begin to serve, now that the declared models are loaded."""
         self._started = True
+        self._monitor.stage = "serving"
 
     async def drain(self) -> None:
         """Refuse new work, and wait for the accepted requests."""
         self._draining = True
+        self._monitor.stage = "stopping"
         await self._active.drained()
 
     def interrupt(self) -> None:
@@ -71,9 +83,11 @@ class App:
                     is_routine = endpoint.routine
                     if (endpoint.label or path) == "/invocations":
                         responder.add_header(CUSTOM_ATTRIBUTES, f"request_id={record.id}")
+                    if self._tracer and not is_routine:
+                        request.trace = self._tracer.start(record, trace_headers(http.headers))
                     context = Context(
                         *(http, path, request, self._registry, self._settings),
-                        *(self._sessions, self._hosted),
+                        *(self._sessions, self._hosted, self._monitor),
                     )
                     self._admit(endpoint, context)
                     await responder.send(await endpoint.handler(context))
@@ -97,6 +111,8 @@ class App:
                 outcome = _outcome_of(responder.status)
             self._registry.metrics.record(request.finish(responder.status or CLIENT_LEFT, outcome))
             is_routine = is_routine or record.route in endpoints.ROUTINE
+            if record.method == "POST" and not is_routine:
+                self._monitor.history.add(record)
             if not (is_routine and outcome in ("ok", "loading")):
                 log_request(record)
         return responder.response or web.Response()
@@ -104,6 +120,7 @@ class App:
     def _report_record(self, record: RequestRecord) -> None:
         """The line of a batch sums up its records, so only one that failed needs its own."""
         self._registry.metrics.record(record)
+        self._monitor.history.add(record)
         if record.outcome != "ok":
             log_request(record)
 
@@ -116,7 +133,8 @@ class App:
         label = endpoint.label or endpoints.label(context.path, registry)
         context.request.arrive(label, key, authorized=authorized)
         # Until a model is planned, it is not known whether there is a key.
-        if not (endpoint.always_open and (self._started or registry.models)):
+        knows_key = self._started or registry.models or endpoint.key is Key.NONE
+        if not (endpoint.always_open and knows_key):
             self._check_serving()
         if len(self._active) > self._most_requests and not endpoint.routine:
             message = (

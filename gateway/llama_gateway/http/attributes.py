@@ -12,7 +12,14 @@ CUSTOM_ATTRIBUTES = "X-Amzn-SageMaker-Custom-Attributes"
 REQUEST_ID = "X-Request-Id"
 
 _ATTRIBUTE = re.compile(r"""(?:^|[,;&\s])(route|timeout)\s*=\s*["']?([^,;&\s"']*)""", re.I)
+_TRACEPARENT = re.compile(r"""(?:^|[,;&\s])traceparent\s*=\s*["']?([0-9a-f-]+)""", re.I)
 _SAFE_ID = re.compile(r"[A-Za-z0-9._:-]{1,64}")
+
+
+def trace_headers(headers: Mapping[str, str]) -> Mapping[str, str]:
+    """SageMaker drops a `traceparent` header, so its callers put it in the custom attributes."""
+    found = _TRACEPARENT.search(headers.get(CUSTOM_ATTRIBUTES, ""))
+    return {"traceparent": found[1]} if found else headers
 
 
 def request_id(headers: Mapping[str, str]) -> str:

@@ -15,6 +15,7 @@ from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import PLAIN
 from llama_gateway.errors import BackendError, GatewayError, unavailable
 from llama_gateway.headers import end_to_end
+from llama_gateway.http import status
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, Attributes, custom_attributes
 from llama_gateway.http.keys import admin_only, key_number
 from llama_gateway.http.read_body import read_body
@@ -24,6 +25,7 @@ from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.sessions import Sessions
+from llama_gateway.serving.status import Monitor
 from llama_gateway.serving.types import Answer, Reply, json_reply
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry import page
@@ -40,6 +42,7 @@ class Context:
     settings: Settings
     sessions: Sessions
     hosted: HostedModels
+    monitor: Monitor
 
     def attributes(self) -> Attributes:
         return custom_attributes(self.http.headers.get(CUSTOM_ATTRIBUTES, ""))
@@ -89,6 +92,24 @@ async def _metrics(context: Context) -> Reply:
     return Reply(200, headers, text)
 
 
+async def _status_page(context: Context) -> Reply:
+    return status.page_file(context.path, context.http.rel_url.raw_path)
+
+
+async def _status(context: Context) -> Reply:
+    return await status.report(context.monitor, context.http.rel_url.raw_query_string)
+
+
+async def _status_invocation(context: Context, query: str, hosted: str | None) -> Reply:
+    """SageMaker lets only invocations through, so `route=/status.json` is one."""
+    request = context.request
+    request.arrive(status.JSON_PATH, request.key, authorized=request.authorized)
+    await context.read()
+    # IAM may allow a caller only one model of a multi-model endpoint, so it sees no other.
+    only = None if hosted is None else context.hosted.find(hosted).name
+    return await status.report(context.monitor, query, only)
+
+
 async def _execution_parameters(context: Context) -> Reply:
     model = context.registry.default
     parameters = batch.execution_parameters(model.features.slots if model else 1)
@@ -97,6 +118,8 @@ async def _execution_parameters(context: Context) -> Reply:
 
 async def _invocations(context: Context, hosted: str | None = None) -> Answer:
     named = context.attributes().route
+    if named and named.partition("?")[0] == status.JSON_PATH:
+        return for_sagemaker(await _status_invocation(context, named.partition("?")[2], hosted))
     route = context.registry.route(canonical_path(named)) if named else None
     if route and route.path in ENGINE_SETTINGS:
         context.check_admin()
@@ -203,6 +226,8 @@ ENDPOINTS = (
     Endpoint("POST", INFERENCE, _inference, Key.REQUIRED),
     Endpoint(ANY, ("/ping", "/health", "/v1/health"), _health, Key.NONE, routine=True),
     Endpoint(ANY, ("/metrics",), _metrics, Key.REQUIRED, routine=True, always_open=True),
+    Endpoint(ANY, status.PAGE_PATHS, _status_page, Key.NONE, routine=True, always_open=True),
+    Endpoint(ANY, (status.JSON_PATH,), _status, Key.REQUIRED, routine=True, always_open=True),
     Endpoint(ANY, ("/execution-parameters",), _execution_parameters, Key.NONE),
     Endpoint(ANY, ("/invocations",), _post_only, Key.ENGINE),
     Endpoint("GET", ("/v1/models", "/models"), _list_models, Key.ENGINE),

@@ -117,8 +117,21 @@ class Admission:
         if self._prompt:
             self._model.prompts.finish(self._prompt)
         if grant:
-            self._request.waited((grant.started or time.monotonic()) - self._submitted)
+            self._account(grant, usage)
             self._model.queue.release(grant, outcome, usage)
+
+    def _account(self, grant: Grant, usage: Usage) -> None:
+        """Tell the request how its time was divided between queue, prefill and decode."""
+        request, now = self._request, time.monotonic()
+        started = grant.started or now
+        request.waited(started - self._submitted)
+        request.spent("queue", self._submitted, started)
+        if grant.started:
+            # An answer that came whole shows no first token, but the engine has timed its decode.
+            first_token = grant.first_token or max(started, now - (usage.generation_seconds or 0))
+            request.spent("prefill", started, first_token)
+            if first_token < now:
+                request.spent("decode", first_token, now)
 
     async def _measure(self) -> Demand:
         """Fit the demand to the engine. In a shared cache, an estimated prompt could overflow."""

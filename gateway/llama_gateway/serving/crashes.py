@@ -77,6 +77,7 @@ class CrashHistory:
 
     def __init__(self, max_restarts: int) -> None:
         self.restarts = 0  # This also numbers the crashes.
+        self.latest: float | None = None  # When the last crash happened.
         self.needs_self_test = False  # A request was blamed, but maybe any request would crash it.
         self._max_restarts = max_restarts
         self._counted: dict[int, float] = {}  # When each crash that spent a restart happened.
@@ -85,7 +86,7 @@ class CrashHistory:
 
     def record(self, bodies: Collection[bytes], cause: Cause, uptime: float, now: float) -> float:
         """Note a crash, and return the seconds until the restart. Raises to give up."""
-        self._counted[self.restarts] = now
+        self._counted[self.restarts] = self.latest = now
         excused = self._excused(bodies, cause, now)
         self.needs_self_test |= bool(excused)
         self._counted = {

@@ -99,6 +99,10 @@ class Model:
     def idle_since(self) -> float | None:
         return None if self._requests else self._last_used
 
+    @property
+    def waiting(self) -> int:
+        return len(self.queue.scheduler.waiting) + self._backlog()
+
     def switch_to(self, replica: Replica) -> Replica:
         """Send new work to this replica, and return the one that had it before."""
         before, self.replica, self.is_making_way = self.replica, replica, False
@@ -167,7 +171,7 @@ class Model:
             context=features.context,
             slots=features.slots,
             ready=self.replica.state is State.READY,
-            waiting=len(scheduler.waiting) + self._backlog(),
+            waiting=self.waiting,
             running=len(scheduler.running) + len(scheduler.handed_over),
             restarts=self.crashes.restarts if supervisor else None,
             memory=memory,

@@ -80,6 +80,10 @@ class OnDemand:
         demand = self._demands.get(name, _Demand())
         return "loading" if demand.loading else "failed" if demand.error else "unloaded"
 
+    def waiters(self, name: str) -> Collection[Request]:
+        """The requests that wait for a model to load."""
+        return self._demands[name].waiters if name in self._demands else ()
+
     async def wait_for(self, spec: ModelSpec, request: Request) -> Model:
         """Return the loaded model, which the request then holds."""
         demand = self._demands.setdefault(spec.name, _Demand())

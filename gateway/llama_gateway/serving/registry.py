@@ -226,6 +226,7 @@ class Registry:
             raise unavailable("loading", message) from None
         finally:
             request.waited(time.monotonic() - began)
+            request.spent("load", began, time.monotonic())
 
     def _add_replica(self, spec: ModelSpec, plan: ModelPlan) -> tuple[Model, Replica]:
         self.metrics.declare(plan.name)

@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from llama_gateway.errors import GatewayError
 from llama_gateway.serving.budget import Lease
 from llama_gateway.serving.usage import Usage
-from llama_gateway.telemetry.request_log import NO_BACKEND, RequestRecord
+from llama_gateway.telemetry.request_log import NO_BACKEND, Phase, RequestRecord
+from llama_gateway.telemetry.tracing import Trace
 
 # These errors, and every 503, say nothing about the record that met them.
 _OUTAGES = ("unreachable", "connection_lost", "backend_stalled")
@@ -42,6 +43,7 @@ class Request:
         self.deadline: float | None = parent.deadline if parent else None
         self.authorized: bool = parent.authorized if parent else False
         self.key: int = parent.key if parent else 0  # The number of its API key, if it has one.
+        self.trace: Trace | None = parent.trace.child(record) if parent and parent.trace else None
         self._parent = parent
         self._report = report
         self._batch: Batch | None = None
@@ -74,6 +76,11 @@ class Request:
         self.record.queue_seconds = (self.record.queue_seconds or 0) + seconds
         self._leave_backlog()
 
+    def spent(self, phase: Phase, start: float, end: float) -> None:
+        self.record.phases.append((phase, start, end))
+        if self.trace:
+            self.trace.phase(phase, start, end)
+
     def crashed(self) -> None:
         self.record.crashes += 1
 
@@ -89,9 +96,12 @@ class Request:
         self._end()
         record = self.record
         record.status, record.outcome = status, outcome
-        record.seconds = time.monotonic() - self.began
+        record.ended = time.monotonic()
+        record.seconds = record.ended - self.began
         if self._batch and record.records:  # They count in its place, unless it failed by itself.
             record.is_counted = outcome not in self._batch.outcomes
+        if self.trace:
+            self.trace.end(record)
         return record
 
     def expect(self, records: int) -> None:
@@ -162,6 +172,7 @@ class Request:
             own.queue_seconds = max(own.queue_seconds or 0, part.queue_seconds)
         if self._batch is None:  # It is a part of this request, such as one page of an image.
             self._error = self._error or item._error
+            own.phases += part.phases
             return
         if cancelled:  # The batch's own outcome says why, so only its tokens count.
             part.is_counted = False

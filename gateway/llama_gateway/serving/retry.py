@@ -45,6 +45,9 @@ class RetryLoop:
         self._restarts = model.crashes.restarts
         self._files = model.replica.files  # Those of the model that wrote the draft.
         self._delivered = False  # The caller has part of the answer.
+        if request.trace and call.route.queued:
+            features = model.replica.features
+            request.trace.called(call.route, call.document, features.model, llama=features.llama)
 
     async def events(self) -> Events:
         held = 0

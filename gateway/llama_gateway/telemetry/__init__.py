@@ -1,1 +1,1 @@
-"""Metrics and logs. They are given finished records and snapshots, never live objects."""
+"""Metrics, logs, traces and the status page. They are given records and snapshots."""

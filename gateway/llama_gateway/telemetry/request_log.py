@@ -3,7 +3,8 @@
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 from urllib.parse import quote
 
 import orjson
@@ -12,6 +13,9 @@ CLIENT_LEFT = 499  # nginx uses this status, so dashboards know it.
 NO_BACKEND = "none"
 _LONGEST_PATH = 200
 _ON_TERMINAL = sys.stderr.isatty()
+
+Phase = Literal["load", "queue", "prefill", "decode"]
+Result = Literal["ok", "cancelled", "invalid", "refused", "failed"]
 
 
 @dataclass(slots=True)
@@ -33,6 +37,20 @@ class RequestRecord:
     records: int | None = None  # Only a batch has these. They are counted as they end.
     records_failed: int = 0
     is_counted: bool = True  # It counts as one request in the metrics.
+    ended: float = 0  # This, and the start and end of each phase, are on the monotonic clock.
+    phases: list[tuple[Phase, float, float]] = field(default_factory=list)
+    trace_id: str | None = None
+
+    @property
+    def result(self) -> Result:
+        """The outcome in broad terms. A stream that fails has already sent status 200."""
+        if self.outcome == "ok":
+            return "ok"
+        if self.outcome in ("cancelled", "reader_stalled"):
+            return "cancelled"
+        if self.status == 429 or self.outcome in ("loading", "shutting_down"):
+            return "refused"
+        return "invalid" if 400 <= self.status < 500 else "failed"
 
 
 def log_request(record: RequestRecord) -> None:
@@ -54,6 +72,8 @@ def log_request(record: RequestRecord) -> None:
     }
     if record.route == "other":
         fields["path"] = quote(record.path, safe="/%:", errors="replace")[:_LONGEST_PATH]
+    if record.trace_id:
+        fields["trace_id"] = record.trace_id
     if record.records is not None:
         fields |= {"records": record.records, "records_failed": record.records_failed}
     if _ON_TERMINAL:

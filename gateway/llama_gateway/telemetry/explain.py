@@ -1,0 +1,87 @@
+"""Where a request's time went, in figures and in a sentence."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from llama_gateway.telemetry.request_log import RequestRecord
+
+_ENDINGS = {
+    "cancelled": "The caller left or stopped reading after {time}.",
+    "invalid": "It was rejected with {status} {outcome}, so the caller has to change it.",
+    "refused": "It was turned away with {status} {outcome} after {time}.",
+    "failed": "It failed with {outcome} after {time}.",
+}
+
+
+def split(record: RequestRecord) -> dict[str, float]:
+    """The seconds in each phase. They add up to the request's duration.
+
+    Parts of a request, such as pages, run side by side. A moment then counts for the latest phase
+    that any of them is in, so the request is in the queue only while none of them runs.
+    """
+    seconds: dict[str, float] = {}
+    intervals: list[tuple[float, float]] = []
+    for phase in ("decode", "prefill", "queue", "load"):
+        intervals += [(start, end) for name, start, end in record.phases if name == phase]
+        seconds[phase] = max(0, _covered(intervals) - sum(seconds.values()))
+    other = max(0, record.seconds - sum(seconds.values()))
+    return dict(reversed(seconds.items())) | {"other": other}
+
+
+def explain(record: RequestRecord, seconds: Mapping[str, float]) -> str:
+    sentences = []
+    if ending := _ENDINGS.get(record.result):
+        time = duration(record.seconds)
+        sentences.append(ending.format(time=time, status=record.status, outcome=record.outcome))
+    if record.crashes:
+        times = counted(record.crashes, "time")
+        sentences.append(f"The engine crashed under it {times}, and restarts count as queue time.")
+    if record.phases or not ending:
+        phase = max(seconds, key=lambda name: seconds[name])
+        share = seconds[phase] / (record.seconds or 1)
+        sentences.append(
+            f"It spent {share:.0%} of its time {_doing(phase, record, seconds[phase])}"
+        )
+    return " ".join(sentences)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.0f} ms"
+    if seconds < 99.95:
+        return f"{seconds:.1f} s"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.0f} h" if seconds < 48 * 3600 else f"{seconds / 86400:.0f} days"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def _doing(phase: str, record: RequestRecord, seconds: float) -> str:
+    match phase:
+        case "load":
+            return "waiting for its model to load."
+        case "queue":
+            return "in the queue, waiting for a slot."
+        case "prefill" if record.prompt_tokens:
+            prompt, cached = counted(record.prompt_tokens, "token"), record.cached_tokens
+            return f"in prefill, reading a prompt of {prompt} with {cached:,} of them cached."
+        case "prefill":
+            return "in its backend, before any token was seen."
+        case "decode":
+            tokens, rate = (
+                counted(record.generated_tokens, "token"),
+                record.generated_tokens / seconds,
+            )
+            return f"in decode, writing {tokens} at {rate:,.1f} a second."
+    return "outside the queue and the slots, as when a body is read or media is fetched."
+
+
+def _covered(intervals: Iterable[tuple[float, float]]) -> float:
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(intervals):
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
+    return total

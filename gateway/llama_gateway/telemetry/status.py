@@ -1,0 +1,156 @@
+"""The document at /status.json. Its verdict is made here, so the page and the command agree."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from llama_gateway import __version__
+from llama_gateway.telemetry.explain import counted, duration, explain, split
+from llama_gateway.telemetry.history import History, Sample
+from llama_gateway.telemetry.request_log import NO_BACKEND, RequestRecord
+
+Stage = Literal["loading", "serving", "stopping"]
+
+_WINDOW_SECONDS = 60
+_RECENT_RESTART_SECONDS = 300
+_RESULTS = ("ok", "cancelled", "invalid", "refused", "failed")
+_TOKENS = ("prompt_tokens", "cached_tokens", "generated_tokens")
+
+
+@dataclass(frozen=True)
+class ModelStatus:
+    name: str
+    state: str  # This is ready, loading, restarting, failed or unloaded.
+    required: bool = False  # While it restarts, /ping fails.
+    model: str = ""
+    context: int = 0
+    slots: int = 0
+    running: int = 0
+    prefilling: int = 0  # These running requests have not shown a token yet.
+    waiting: int = 0
+    longest_wait_seconds: float | None = None
+    memory_bytes: int | None = None  # This and the restarts are None without a process of ours.
+    planned_memory_bytes: int | None = None
+    restarts: int | None = None
+    seconds_since_restart: float | None = None
+
+
+def document(
+    stage: Stage,
+    uptime: float,
+    models: Sequence[ModelStatus],
+    history: History,
+    lists: Mapping[str, Sequence[RequestRecord]],
+) -> dict[str, Any]:
+    now = time.monotonic()
+    epoch = time.time() - now
+    counts, seconds = history.totals(now - _WINDOW_SECONDS, now)
+    problems = list(_problems(models, counts))
+    hits = _cache_hits(history)
+    return {
+        "version": __version__,
+        "time": round(epoch + now, 3),
+        "uptime_seconds": round(uptime, 1),
+        "state": stage if stage != "serving" else problems[0][0] if problems else "healthy",
+        "summary": _summary(stage, models),
+        "problems": [sentence for _, sentence in problems] if stage == "serving" else [],
+        "models": [asdict(each) | {"cache_hit_ratio": hits.get(each.name)} for each in models],
+        "last_minute": {
+            "seconds": round(seconds, 3),
+            **{name: counts[name] for name in (*_RESULTS, *_TOKENS)},
+            **history.latency(now - _WINDOW_SECONDS),
+        },
+        "history": _columns([_point(each, epoch) for each in history.samples]),
+        "requests": {
+            name: [_request(each, epoch) for each in records] for name, records in lists.items()
+        },
+    }
+
+
+def _problems(models: Sequence[ModelStatus], counts: Counter[str]) -> Iterator[tuple[str, str]]:
+    """Each problem with the state that it puts the gateway in, the worst first."""
+    for each in models:
+        if each.state == "restarting" and each.required:
+            yield "restarting", f"The model '{each.name}' is restarting. Requests wait for it."
+    for each in models:
+        since = each.seconds_since_restart
+        if each.state == "failed":
+            yield "degraded", f"The model '{each.name}' cannot be loaded. The log has the cause."
+        elif each.state == "restarting" and not each.required:
+            yield "degraded", f"The model '{each.name}' is restarting. Requests wait for it."
+        elif each.state == "ready" and since is not None and since < _RECENT_RESTART_SECONDS:
+            ago = duration(max(1, since))
+            yield "degraded", f"The model '{each.name}' crashed {ago} ago, and was restarted."
+    if failed := counts["failed"]:
+        yield "degraded", f"{counted(failed, 'request')} failed in the last minute."
+    if refused := counts["refused"]:
+        yield "overloaded", f"It turned away {counted(refused, 'request')} in the last minute."
+
+
+def _summary(stage: Stage, models: Sequence[ModelStatus]) -> str:
+    if stage == "loading":
+        names = ", ".join(f"'{each.name}'" for each in models if each.state == "loading")
+        return f"Requests get 503 until {names or 'every model'} has loaded."
+    slots, running = sum(each.slots for each in models), sum(each.running for each in models)
+    waiting = sum(each.waiting for each in models)
+    if stage == "stopping":
+        return f"It takes no new work, and is finishing {counted(running + waiting, 'request')}."
+    if not (running or waiting):
+        return (
+            f"It is idle, with {counted(slots, 'slot')} free." if slots else "No model is loaded."
+        )
+    taken = sum(min(each.running, each.slots) for each in models)
+    busy = f"{taken} of {counted(slots, 'slot')} {'is' if taken == 1 else 'are'} busy"
+    if not waiting:
+        return f"{busy}, and no request is waiting."
+    longest = max(each.longest_wait_seconds or 0 for each in models)
+    if waiting == 1:
+        return f"{busy}, and 1 request has waited {duration(longest)}."
+    return f"{busy}, and {waiting:,} requests are waiting, for up to {duration(longest)} so far."
+
+
+def _cache_hits(history: History) -> dict[str, float]:
+    """For each model, the share of recent prompt tokens that needed no prefill."""
+    prompts, cached = Counter[str](), Counter[str]()
+    for each in history.records:
+        prompts[each.backend] += each.prompt_tokens
+        cached[each.backend] += each.cached_tokens
+    return {name: round(cached[name] / tokens, 3) for name, tokens in prompts.items() if tokens}
+
+
+def _point(sample: Sample, epoch: float) -> dict[str, float | None]:
+    return {
+        "time": round(epoch + sample.ended, 1),
+        "seconds": round(sample.seconds, 2),
+        **{name: sample.counts[name] for name in (*_RESULTS, *_TOKENS)},
+        "running": sample.running,
+        "waiting": sample.waiting,
+        **sample.latency,
+    }
+
+
+def _columns(points: Sequence[dict[str, float | None]]) -> dict[str, list[float | None]]:
+    """One list for each figure takes a fifth of the bytes of one object for each point."""
+    return {name: [each[name] for each in points] for name in points[0]} if points else {}
+
+
+def _request(record: RequestRecord, epoch: float) -> dict[str, Any]:
+    seconds, first_token = split(record), record.first_token_seconds
+    return {
+        "id": record.id,
+        "trace_id": record.trace_id,
+        "time": round(epoch + record.ended, 3),
+        "route": record.route,
+        "backend": None if record.backend == NO_BACKEND else record.backend,
+        "status": record.status,
+        "outcome": record.outcome,
+        "result": record.result,
+        "seconds": round(record.seconds, 4),
+        "first_token_seconds": first_token and round(first_token, 4),
+        "phases": {name: round(value, 4) for name, value in seconds.items()},
+        **{name: getattr(record, name) for name in _TOKENS},
+        "crashes": record.crashes,
+        "explanation": explain(record, seconds),
+    }

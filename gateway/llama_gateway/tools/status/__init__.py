@@ -1,0 +1,1 @@
+"""`llama-gateway status`: the status page, in a terminal."""

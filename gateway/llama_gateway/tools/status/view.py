@@ -1,0 +1,122 @@
+"""The status document as lines and tables."""
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from llama_gateway.limits import MIB
+from llama_gateway.telemetry.explain import counted, duration
+
+Document = dict[str, Any]
+
+_LISTED = 10
+_WIDE = 130  # A narrower terminal leaves out each request's route and model.
+_COLORS = {
+    "healthy": "green",
+    "ready": "green",
+    "ok": "green",
+    "failed": "red",
+    "restarting": "red",
+}
+_EMPTY = {
+    "latest": "No request has arrived yet.",
+    "slowest": "No request has ended in the last ten minutes.",
+    "failed": "No request has failed.",
+    "found": "No recent request has this id. The gateway's log has the older ones.",
+}
+
+
+def render(status: Document, listed: str, width: int) -> Iterator[RenderableType]:
+    state = _text(status["state"].capitalize() + ".", f"bold {_color(status['state'])}")
+    yield Text.assemble(state, " ", _text(status["summary"]))
+    yield from (_text(problem, _color(status["state"])) for problem in status["problems"])
+    yield _text(f"Version {status['version']}, up {duration(status['uptime_seconds'])}.", "dim")
+    if status["models"]:
+        yield from ("", _models(status["models"]))
+    yield from ("", Text("In the last minute", "bold"), _last_minute(status["last_minute"]), "")
+    requests = status["requests"][listed][:_LISTED]
+    if not requests:
+        yield Text(_EMPTY[listed])
+        return
+    yield Text(f"{listed.capitalize()} requests", "bold")
+    yield _requests(requests, is_wide=width >= _WIDE)
+    slowest = max(requests, key=lambda each: each["seconds"])
+    yield ""
+    for each in requests if listed == "found" else [slowest]:
+        took = f"Request {each['id']} to {each['route']} took {duration(each['seconds'])}."
+        yield _text(f"{took} {each['explanation']}")
+
+
+def _models(models: Sequence[Document]) -> Table:
+    table = _table(
+        "Model", "State", ">Busy slots", ">Waiting", ">Cache hits", ">Restarts", ">Memory"
+    )
+    for each in models:
+        name, slots, memory = each["name"], each["slots"], each["memory_bytes"]
+        hits, restarts = each["cache_hit_ratio"], each["restarts"]
+        table.add_row(
+            _text(name if each["model"] in ("", name) else f"{name} ({each['model']})"),
+            _text(each["state"], _color(each["state"])),
+            f"{min(each['running'], slots)} of {slots}" if slots else "-",
+            f"{each['waiting']:,}",
+            "-" if hits is None else f"{hits:.0%}",
+            "-" if restarts is None else f"{restarts:,}",
+            f"{memory // MIB:,} MiB" if memory else "-",
+        )
+    return table
+
+
+def _last_minute(minute: Document) -> Table:
+    others = ("cancelled", "invalid", "refused", "failed")
+    results = [f"{minute[name]:,} {name}" for name in others if minute[name]]
+    rate = minute["generated_tokens"] / max(1, minute["seconds"])
+    prompts = f"{counted(minute['prompt_tokens'], 'token')}, {minute['cached_tokens']:,} cached"
+    table = Table.grid(padding=(0, 2))
+    table.add_row("Requests", ", ".join([f"{minute['ok']:,} answered", *results]))
+    table.add_row("Prompts", prompts)
+    table.add_row("Output", f"{rate:,.1f} tokens a second")
+    for title, name in (("First token", "first_token"), ("Whole answer", "duration")):
+        if (median := minute[f"{name}_p50"]) is not None:
+            table.add_row(
+                title, f"median {duration(median)}, p95 {duration(minute[f'{name}_p95'])}"
+            )
+    return table
+
+
+def _requests(requests: Sequence[Document], *, is_wide: bool) -> Table:
+    more = ("Route", "Model") if is_wide else ()
+    table = _table("Ended", "Id", *more, ">Queue", ">Prefill", ">Decode", ">Total", "Outcome")
+    for each in requests:
+        phases = each["phases"]
+        table.add_row(
+            time.strftime("%H:%M:%S", time.localtime(each["time"])),
+            _text(each["id"] if is_wide else each["id"][:12], "dim"),
+            *((_text(each["route"]), _text(each["backend"] or "-")) if is_wide else ()),
+            duration(phases["load"] + phases["queue"]),
+            *map(duration, (phases["prefill"], phases["decode"], each["seconds"])),
+            _text(each["outcome"], _color(each["result"])),
+        )
+    return table
+
+
+def _table(*titles: str) -> Table:
+    """A title that begins with > aligns its column to the right."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for title in titles:
+        side: Any = "right" if title.startswith(">") else "left"
+        table.add_column(title.lstrip(">"), justify=side, header_style="dim", overflow="fold")
+    return table
+
+
+def _color(state: str) -> str:
+    return _COLORS.get(state, "yellow")
+
+
+def _text(value: str, style: str = "") -> Text:
+    """What a server sends is neither rich's markup nor the terminal's control codes."""
+    return Text("".join(each if each.isprintable() else "?" for each in value), style)
