@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llama_gateway.config_values import READERS
+from llama_gateway.config_values import READERS, adapter_name
 from llama_supervisor.environment import unquoted
 from llama_supervisor.errors import StartupError
 
@@ -25,6 +25,20 @@ _KEYS = {
     "url": (*_FOR_SERVERS, "api_key_env", *_FOR_ALL),
 }
 _MAIN_KEYS = ("model", "arguments", *_FOR_CHILDREN)
+_ADAPTER_KEYS = ("source", "scale", "backend")
+
+
+@dataclass(frozen=True)
+class AdapterSpec:
+    """A LoRA adapter that a request can name."""
+
+    name: str
+    source: str
+    scale: float = 1
+    backend: str = MAIN
+    # SageMaker sets these, and they are only reported back: every adapter is kept loaded.
+    preload: bool = True
+    pin: bool = False
 
 
 @dataclass(frozen=True)
@@ -53,15 +67,28 @@ class ModelSpec:
     idle_timeout: float | None = None
     stands_in: bool = False  # There is no main model, so it reads SM_LLAMA_CPP_*.
     may_be_absent: bool = False  # This is for the main model, where others are declared.
+    adapters: tuple[AdapterSpec, ...] = ()  # These are from the TOML file,
+    registered: tuple[AdapterSpec, ...] = ()  # and these from POST /adapters.
+
+    @property
+    def all_adapters(self) -> dict[str, AdapterSpec]:
+        return {each.name: each for each in (*self.registered, *self.adapters)}
+
+    @property
+    def adapter_sources(self) -> dict[str, str]:
+        return {name: each.source for name, each in self.all_adapters.items()}
 
     @property
     def is_engine(self) -> bool:
         return not (self.command or self.url)
 
     def runs_like(self, other: "ModelSpec") -> bool:
-        """Whether they differ only in what the gateway itself applies, which needs no restart."""
+        """Whether the engine of `other` can serve this spec too, so that no restart is needed."""
+        if not self.adapter_sources.items() <= other.adapter_sources.items():
+            return False
         own = ("aliases", "defaults", "max_tokens", "idle_timeout", "optional", "may_be_absent")
-        return replace(self, **{name: getattr(other, name) for name in own}) == other
+        same = (*own, "adapters", "registered")
+        return replace(self, **{name: getattr(other, name) for name in same}) == other
 
     def mentions(self, placeholder: str) -> bool:
         return any(placeholder in text for text in (*self.command, *self.env.values()))
@@ -84,12 +111,14 @@ def load_config(file: str) -> list[ModelSpec]:
         text = data.decode(json.detect_encoding(data))
         # TOML refuses the line ends and the final Ctrl-Z that some Windows tools write.
         document = tomllib.loads(re.sub(r"\r+\n?", "\n", text).rstrip("\x1a"))
-        tables = document.pop("backends", None)
-        if document or not isinstance(tables, dict) or not tables:
+        adapters = _adapters(document.pop("adapters", {}), path.parent)
+        tables = document.pop("backends", {})
+        if document or not isinstance(tables, dict) or not (tables or adapters):
             found = f", not as {next(iter(document))!r}" if document else ""
             raise ValueError(f"declare each backend in a table such as [backends.speech]{found}")
         backends = [_backend(name, table, path.parent) for name, table in tables.items()]
         _check_names(backends)
+        backends = _with_adapters(backends, adapters)
     except OSError as error:
         problem = f"it cannot be read ({error.strerror}). Correct the path or unset the variable"
     except UnicodeDecodeError as error:
@@ -128,6 +157,41 @@ def _backend(name: str, table: object, folder: Path) -> ModelSpec:
     if backend.command and not (backend.port or placeholders):
         raise ValueError(f"{where} the command must take {{port}} or {{socket}}, or port be set")
     return backend
+
+
+def _adapters(tables: object, folder: Path) -> list[AdapterSpec]:
+    if not isinstance(tables, dict) or not all(isinstance(t, dict) for t in tables.values()):
+        raise ValueError("declare each adapter in a table such as [adapters.legal]")
+    adapters = []
+    for name, table in tables.items():
+        where = f"in [adapters.{name}]"
+        try:
+            name = adapter_name(name)
+        except ValueError as wanted:
+            raise ValueError(f"{where} the name must be {wanted}") from None
+        values = _values(table, _ADAPTER_KEYS, where, "an adapter")
+        del values["on_demand"]
+        if "source" not in values:
+            raise ValueError(f"{where} source is missing. Name a PEFT folder or a GGUF file")
+        if os.path.lexists(beside := folder / values["source"]):
+            values["source"] = str(beside)
+        adapters.append(AdapterSpec(name, **values))
+    return adapters
+
+
+def _with_adapters(specs: Sequence[ModelSpec], adapters: Sequence[AdapterSpec]) -> list[ModelSpec]:
+    by_name = {spec.name: spec for spec in specs}
+    taken = {MAIN, *(name.casefold() for spec in specs for name in (spec.name, *spec.aliases))}
+    for each in adapters:
+        where = f"in [adapters.{each.name}]"
+        if each.name.casefold() in taken:
+            raise ValueError(f"{where} the name is that of a model or another adapter. Rename it")
+        taken.add(each.name.casefold())
+        spec = by_name.get(each.backend) or (ModelSpec(MAIN) if each.backend == MAIN else None)
+        if not (spec and spec.is_engine):
+            raise ValueError(f"{where} backend must be main, or a [backends] table with a model")
+        by_name[spec.name] = replace(spec, adapters=(*spec.adapters, each))
+    return list(by_name.values())
 
 
 def _values(table: dict[str, Any], allowed: Sequence[str], where: str, kind: str) -> dict[str, Any]:

@@ -8,9 +8,10 @@ from urllib.parse import urlsplit
 
 from llama_gateway.settings import seconds
 from llama_supervisor.booleans import parse_boolean
+from llama_supervisor.flags.values import is_number
 
 _RESERVED = {"/", "/ping", "/health", "/invocations", "/metrics", "/execution-parameters"}
-_RESERVED |= {"/v1", "/v1/health", "/v1/models", "/models"}
+_RESERVED |= {"/v1", "/v1/health", "/v1/models", "/models", "/adapters"}
 _CALLERS_OWN = {"stream", "messages", "input", "inputs"}
 
 
@@ -122,7 +123,23 @@ def _seconds(value: object) -> float:
     return seconds(str(value).strip())
 
 
+def adapter_name(value: object) -> str:
+    name = value.strip() if isinstance(value, str) and len(value) <= 256 else ""
+    if not re.fullmatch(r"\w[\w.:@-]*(/\w[\w.:@-]*)*", name, re.ASCII):
+        raise ValueError("up to 256 letters, digits or .-_:@/")
+    return name
+
+
+def _scale(value: object) -> float:
+    if not (is_number(text := str(value).strip()) and abs(float(text)) < 1e9):
+        raise ValueError("a number, such as 0.5")
+    return float(text)
+
+
 READERS: dict[str, Any] = {
+    "source": _text,
+    "scale": _scale,
+    "backend": _text,
     "model": _text,
     "arguments": _words,
     "command": _command,

@@ -39,7 +39,11 @@ _MOST_CHARS = 4_000_000  # This is about a million tokens.
 
 
 def demand_of(
-    dialect: Dialect, document: Document | None, context: int = 0, images: ImageTokens | None = None
+    dialect: Dialect,
+    document: Document | None,
+    context: int = 0,
+    images: ImageTokens | None = None,
+    adapter: str = "",
 ) -> Demand:
     """Raises if the prompt is far too long for `context`."""
     if document is None:  # A form holds a recording.
@@ -65,7 +69,6 @@ def demand_of(
     check_length("The prompt", chars // slots, context)
     # Equal text around different images, or under different adapters, shares no cache.
     cacheable = not media and document.get("cache_prompt") is not False
-    adapter = "" if (lora := document.get("lora")) is None else repr(lora)
     named = document.get("id_slot")
     return Demand(
         slots=slots,

@@ -9,11 +9,12 @@ from typing import Any
 import orjson
 from multidict import CIMultiDict
 
-from llama_gateway.api import defaults, engine_errors
+from llama_gateway.api import adapters, defaults, engine_errors
 from llama_gateway.api.body import documents
 from llama_gateway.api.demand import demand_of
 from llama_gateway.api.schemas.answers import checked
 from llama_gateway.api.workers import offload
+from llama_gateway.config import AdapterSpec
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Route
 from llama_gateway.scheduling.types import Demand
@@ -36,6 +37,7 @@ class Target:
     model: Model
     route: Route
     dialect: Dialect
+    adapter: AdapterSpec | None = None
 
     @property
     def features(self) -> Features:
@@ -100,9 +102,11 @@ class Job:
         if document and defaults.cap(document, route, model.spec.max_tokens, features):
             body = orjson.dumps(document)
             self.reserve(len(body))
-        demand = _NO_DEMAND
+        demand, chosen = _NO_DEMAND, adapters.selection(model, target.adapter, document)
         if route.queued and features.llama:
-            demand = demand_of(target.dialect, document, features.context, features.image_tokens)
+            demand = demand_of(
+                target.dialect, document, features.context, features.image_tokens, chosen.key
+            )
         call = Call(
             route,
             target.dialect,
@@ -114,10 +118,13 @@ class Job:
             self.query,
             bulk=self.slots is not None,
             authorized=self.request.authorized,
+            adapters=chosen,
         )
         events = model.open(call, self.request)
         if document and features.llama:
             events = checked(events, document)
+        if target.adapter:
+            events = adapters.renamed(events, features.model, target.adapter.name)
         if self.slots is None:
             return events
         slots = self.slots.setdefault(model, asyncio.Semaphore(max(1, features.slots)))

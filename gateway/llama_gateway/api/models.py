@@ -4,8 +4,10 @@ import orjson
 
 from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import PLAIN
+from llama_gateway.config import ModelSpec
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import passthrough
+from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.types import Reply, json_reply, read_whole
 
@@ -30,6 +32,7 @@ async def list_models(job: Job) -> Reply:
         # Two backends may serve files of one name, and each id has to lead to its own.
         entry |= {"id": entry["id"] if entry["id"] in names else name, "aliases": names}
         listing["data"].append(entry | {"state": _state(registry, name)})
+        listing["data"] += _adapters_of(listing["data"][-1], registry.catalog.entries[name].spec)
         listing["models"] += own.get("models", ())
     reply.body = orjson.dumps(listing)
     return reply
@@ -47,6 +50,13 @@ async def retrieve_model(job: Job, name: str) -> Reply:
     known = ", ".join(entry["id"] for entry in entries)
     message = f"There is no model {name[:200]!r}. This server has: {known}."
     raise GatewayError(404, "model_not_found", message, param="model")
+
+
+def _adapters_of(base: Document, spec: ModelSpec) -> list[Document]:
+    return [
+        base | {"id": name, "aliases": [name], "root": each.source, "parent": base["id"]}
+        for name, each in spec.all_adapters.items()
+    ]
 
 
 def _state(registry: Registry, name: str) -> str:

@@ -1,14 +1,27 @@
 """The module for each API, and the one place where a request's model is chosen."""
 
-from llama_gateway.api import chat, completions, embeddings, messages, native, rerank, responses
+from llama_gateway.api import (
+    adapters,
+    chat,
+    completions,
+    embeddings,
+    messages,
+    native,
+    rerank,
+    responses,
+)
 from llama_gateway.api.job import Job, Target
 from llama_gateway.api.spec import ADD_BACKEND, PLAIN, ApiSpec
+from llama_gateway.config import AdapterSpec
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Api, Route
 from llama_gateway.serving.model import Model
 
 _NO_AUDIO = f"Serve an audio model with its projector (SM_LLAMA_CPP_MMPROJ), or {ADD_BACKEND}"
 _NO_MEDIA = f"llama-server makes no speech, images or video, so {ADD_BACKEND}"
+# A form cannot list adapters, so the engine would reuse a prompt that one of them had computed.
+_NO_FORMS = f"A model with named adapters cannot transcribe, so {ADD_BACKEND}"
+_ADAPTED = (Api.CHAT, Api.COMPLETION, Api.NATIVE, Api.RESPONSES, Api.MESSAGES, Api.OTHER)
 
 CHATS = (Api.CHAT, Api.RESPONSES, Api.MESSAGES)
 APIS: dict[Api, ApiSpec] = {
@@ -32,6 +45,8 @@ async def resolve(job: Job, route: Route, name: object = None) -> Target:
     if job.session and route.api in CHATS:
         name = name or job.session.model
     catalog = job.registry.catalog
+    if adapter := adapters.requested(catalog, job.headers, name):
+        return await _resolve_adapter(job, route, name, adapter)
     named = catalog.find(name)
     backend = named or catalog.for_route(route)
     if backend is None:
@@ -44,6 +59,8 @@ async def resolve(job: Job, route: Route, name: object = None) -> Target:
         remedy = None if own else "Add that to its routes"
     else:
         remedy = spec.missing(features) if route.queued and features.llama else None
+    if route.api is Api.TRANSCRIPTION and model.spec.all_adapters:
+        remedy = remedy or _NO_FORMS
     if remedy is None:
         return Target(model, own or route, spec)
     model.let_go(job.request)
@@ -61,6 +78,24 @@ def _hosted_target(model: Model, route: Route) -> Target:
         message = f"This model cannot serve {route.path}. Name another as TargetModel."
         raise GatewayError(400, "wrong_model", message)
     return Target(model, route, spec)
+
+
+async def _resolve_adapter(job: Job, route: Route, name: object, adapter: AdapterSpec) -> Target:
+    catalog = job.registry.catalog
+    if route.api not in _ADAPTED or (route.queued and route.api is Api.OTHER):
+        if adapters.HEADER not in job.headers and catalog.for_route(route) != adapter.backend:
+            return await resolve(job, route)  # Many clients send one name with every request.
+        message = f"The adapter '{adapter.name}' only generates, and cannot serve {route.path}."
+        raise GatewayError(400, "wrong_model", message, param="model")
+    if (model := await job.registry.acquire(adapter.backend, job.request)) is None:
+        return await resolve(job, route, name)
+    is_loaded = any(each.name == adapter.name for each in model.replica.adapters)
+    if not is_loaded and job.registry.catalog is not catalog:  # It changed as the model loaded.
+        model.let_go(job.request)
+        return await resolve(job, route, name)
+    model.hold_adapter(adapter.name, job.request)
+    job.request.adapted(adapter.name)
+    return Target(model, route, APIS[route.api], adapter)
 
 
 async def resolve_if_served(job: Job, path: str, name: object) -> Target | None:

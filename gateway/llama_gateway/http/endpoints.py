@@ -8,7 +8,7 @@ import orjson
 from aiohttp import web
 from multidict import CIMultiDict
 
-from llama_gateway.api import batch, models, multi_model, sessions
+from llama_gateway.api import adapter_components, batch, models, multi_model, sessions
 from llama_gateway.api.dispatch import dispatch
 from llama_gateway.api.invocations import for_sagemaker
 from llama_gateway.api.job import Job, Target
@@ -173,6 +173,23 @@ async def _retrieve_model(context: Context) -> Reply:
     return await models.retrieve_model(job, context.path.removeprefix("/v1/models/"))
 
 
+async def _add_adapter(context: Context) -> Reply:
+    return await adapter_components.register(*await context.read())
+
+
+async def _remove_adapter(context: Context) -> Reply:
+    name = context.path.removeprefix("/adapters/")
+    return await adapter_components.unregister(context.registry, name)
+
+
+async def _list_adapters(context: Context) -> Reply:
+    return adapter_components.list_adapters(context.registry)
+
+
+async def _describe_adapter(context: Context) -> Reply:
+    return adapter_components.describe(context.registry, context.path.removeprefix("/adapters/"))
+
+
 async def _pass_through(context: Context) -> Answer:
     job, body = await context.read()
     if (model := await context.acquire_owner()) is None:
@@ -223,6 +240,10 @@ ENGINE_SETTINGS = ("/props", "/lora-adapters")
 ENDPOINTS = (
     Endpoint("POST", ("/invocations",), _invocations, Key.REQUIRED),
     Endpoint("POST", ENGINE_SETTINGS, _inference, Key.ADMIN),
+    Endpoint("POST", ("/adapters",), _add_adapter, Key.ADMIN),
+    Endpoint("DELETE", (), _remove_adapter, Key.ADMIN, below="/adapters/"),
+    Endpoint("GET", ("/adapters",), _list_adapters, Key.REQUIRED),
+    Endpoint("GET", (), _describe_adapter, Key.REQUIRED, below="/adapters/"),
     Endpoint("POST", INFERENCE, _inference, Key.REQUIRED),
     Endpoint(ANY, ("/ping", "/health", "/v1/health"), _health, Key.NONE, routine=True),
     Endpoint(ANY, ("/metrics",), _metrics, Key.REQUIRED, routine=True, always_open=True),

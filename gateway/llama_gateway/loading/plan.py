@@ -55,6 +55,7 @@ def engine_specs(specs: Sequence[ModelSpec]) -> list[EngineSpec]:
             primary=spec.is_default or spec.stands_in,
             may_lack_model=spec.may_be_absent,
             starts_often=spec.on_demand,
+            adapters=spec.adapter_sources,
         )
         for spec in specs
         if spec.is_engine

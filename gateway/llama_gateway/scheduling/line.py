@@ -1,6 +1,6 @@
 """The waiting requests. No operation here takes longer in a longer line."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterator
 from itertools import chain, islice
 
@@ -13,6 +13,7 @@ class Line:
     def __init__(self) -> None:
         self.replays: list[Grant] = []  # They ran in a crash, so they are no more than the slots.
         self.set_aside: OrderedDict[Grant, None] = OrderedDict()  # Their callers may soon leave.
+        self.adapters = Counter[str]()  # How many wait under each set of LoRA adapters.
         self._callers: OrderedDict[int | str, OrderedDict[Grant, None]] = OrderedDict()
         self._work: dict[Grant, tuple[int, int]] = {}  # Prompt and answer tokens, on arrival.
         self._slots = self._prompts = self._answers = 0
@@ -36,6 +37,7 @@ class Line:
         return next(reversed(self._work), None)
 
     def add(self, grant: Grant, answer: int) -> None:
+        self.adapters[grant.demand.adapter] += 1
         if grant.isolated:  # The newest replay leads, since it most likely caused the crash.
             self.replays.append(grant)
             self.replays.sort(key=lambda each: -each.ticket.arrived)
@@ -51,6 +53,9 @@ class Line:
         self._answers += answer
 
     def remove(self, grant: Grant) -> None:
+        self.adapters[grant.demand.adapter] -= 1
+        if not self.adapters[grant.demand.adapter]:
+            del self.adapters[grant.demand.adapter]
         if grant.isolated:
             self.replays.remove(grant)
         elif grant in self.set_aside:
@@ -67,6 +72,7 @@ class Line:
     def put_aside(self, grant: Grant) -> None:
         self.remove(grant)
         self.set_aside[grant] = None
+        self.adapters[grant.demand.adapter] += 1
 
     def take(self, grant: Grant) -> None:
         """Remove a request that starts. Its caller's turn is over."""

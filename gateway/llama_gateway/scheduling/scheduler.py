@@ -18,6 +18,7 @@ from llama_gateway.scheduling.line import Line
 from llama_gateway.scheduling.prefix import most_shared_tokens
 from llama_gateway.scheduling.slots import Slots
 from llama_gateway.scheduling.throughput import Meter
+from llama_gateway.scheduling.turns import Turns
 from llama_gateway.scheduling.types import Capacity, Demand, Outcome, Ticket
 
 RECHECK_SECONDS = 0.05
@@ -45,6 +46,7 @@ class Scheduler:
         self._in_use = 0  # The slots of the running requests.
         self._held_up = False  # The first in line lets nobody pass.
         self._meter, self._lengths, self._learned = Meter(), Lengths(), CallerTimeout()
+        self._turns = Turns()
         self._isolation_seconds = isolation.brief_seconds(1)
         self._last_met: float | None = None  # The deadline of the last request that finished.
 
@@ -91,7 +93,8 @@ class Scheduler:
         if len(line) == 1 or grant.isolated:
             self.tick()
         elif self._has_free_slot() and not (self._held_up or line.replays) and grant in line:
-            self._start_one([grant], now)
+            if not self._turns.are_contested(line):
+                self._start_one([grant], now)
             self.wake_at = self.wake_at or now + RECHECK_SECONDS
         if grant is line.newest and not self._is_spared(grant):
             self._expect_cache(grant, before)
@@ -170,6 +173,9 @@ class Scheduler:
             deadlines, self._held_up = self._deadlines(now), False
             self._shed(deadlines)
             offers = order.candidates(self.waiting, deadlines.timeout, self._update_cache)
+            if self._turns.are_contested(self.waiting):
+                slots, is_busy = self.capacity.slots, bool(self.running)
+                offers = iter(self._turns.allowed(offers, slots, is_busy=is_busy))
             if not self._start_one(offers, now):
                 self.wake_at = now + RECHECK_SECONDS  # New tokens, or time alone, may free one.
                 return
@@ -255,10 +261,11 @@ class Scheduler:
     def _start(self, grant: Grant, now: float) -> None:
         demand, capacity = grant.demand, self.capacity
         self.waiting.take(grant)
+        self._turns.started(grant, now)
         if capacity.placing and self.slots.can_place(demand):
             slot = self.slots.place(grant)
             grant.id_slot = slot.number
-            grant.slot_text = slot.last.text if slot.last.adapter == demand.adapter else ""
+            grant.slot_text = slot.text_for(demand)
         else:
             self.slots.leave_to_engine(grant, now, guess=not capacity.placing)
         may_be_held = capacity.copies_prompts and demand.prefix and grant.ticket.reports_progress

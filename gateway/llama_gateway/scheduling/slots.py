@@ -18,6 +18,11 @@ _CHECK_SECONDS = 1  # A request waits at most this long for us to see which slot
 class Slot:
     number: int
     last: Demand = field(default_factory=Demand)  # The request whose prompt it holds.
+    is_guess: bool = False  # The engine chose the slot of that request.
+
+    def text_for(self, demand: Demand) -> str:
+        """Its prompt, if that was certainly computed under the adapters of `demand`."""
+        return self.last.text if self.last.adapter == demand.adapter and not self.is_guess else ""
 
 
 class Slots:
@@ -58,7 +63,7 @@ class Slots:
         free = [slot for slot in self._all if slot in idle and slot.number not in self._doubtful]
         best, clearly_more = free[0], ""
         for slot in free:
-            text = slot.last.text if slot.last.adapter == demand.adapter else ""
+            text = slot.text_for(demand)
             if text.startswith(clearly_more):
                 best, needed = slot, common_length(text, demand.text) + _WORTH_A_GAP
                 if needed > len(demand.text):
@@ -70,6 +75,8 @@ class Slots:
         """With `guess`, assume that it takes the best match, else the least recently used."""
         self._unplaced.add(grant)
         self._doubtful.update(slot.number for slot in self._idle)
+        for slot in self._idle:  # It may put a prompt of its own adapters into any of them.
+            slot.is_guess |= slot.last.adapter != grant.demand.adapter
         self._lose_track(now)
         if guess and self._idle:
             prefix = grant.demand.prefix
@@ -79,6 +86,7 @@ class Slots:
         slot, unplaced = self._held.pop(grant, None), grant in self._unplaced
         if slot:
             slot.last = grant.demand if grant.generated else Demand()
+            slot.is_guess = unplaced
             self._idle.append(slot)
             if lingers or not self._located:
                 self._doubtful.add(slot.number)

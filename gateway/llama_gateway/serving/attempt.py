@@ -145,6 +145,9 @@ class Attempt:
             members["timings_per_token"] = True  # Events are not tokens, so the engine must count.
         if id_slot is not None:
             members["id_slot"] = id_slot
+        adapters = self.replica.adapters
+        if (adapters or call.adapters.name) and call.route.queued and call.dialect.extensible:
+            members["lora"] = call.adapters.for_engine(adapters)
         streams = self._assembly or (call.streams and call.dialect.extensible)
         if streams and call.demand.prompt + self.earlier_tokens > _LONG_PROMPT_TOKENS:
             # With an event after each batch of the prompt, the engine notices a caller who left.

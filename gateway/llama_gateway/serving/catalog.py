@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from llama_gateway.config import ModelSpec
+from llama_gateway.config import AdapterSpec, ModelSpec
 from llama_gateway.routes import ROUTES, Route
 
 
@@ -30,12 +30,19 @@ class Catalog:
         names += [(alias, each.spec.name) for each in entries for alias in each.engine_names]
         self._names = dict(reversed(names))
         self._folded = {alias.casefold(): name for alias, name in reversed(names)}
+        adapters = [each for entry in entries for each in entry.spec.all_adapters.values()]
+        self.adapters = {each.name.casefold(): each for each in adapters}
 
     def find(self, name: object) -> str | None:
         """The backend that a caller's text names. The text is only ever looked up."""
         if not isinstance(name, str) or len(name) > 4096:
             return None
         return self._names.get(name) or self._folded.get(name.strip().casefold())
+
+    def find_adapter(self, name: object) -> AdapterSpec | None:
+        if not (self.adapters and isinstance(name, str)) or len(name) > 4096:
+            return None
+        return self.adapters.get(name.strip().casefold())
 
     def names_of(self, backend: str) -> list[str]:
         return [alias for alias, name in reversed(self._names.items()) if name == backend]

@@ -66,7 +66,7 @@ class Engine:
             audio=bool(modalities.get("audio")),
             template_caps=caps,
             vocabulary=(listed.get("meta") or {}).get("n_vocab", 0),
-            adapters=await self._count_adapters(),
+            adapters=sum(not each.name for each in self.plan.adapters),
             verbose=self._is_verbose(),
             continues=await self._can_continue(),
             default_limit=self._default_limit(),
@@ -150,12 +150,6 @@ class Engine:
         return rendered.get("prompt", "").endswith(begun["content"]) and not (
             await self._upstream.ask("/apply-template", contradiction)
         )
-
-    async def _count_adapters(self) -> int | None:
-        if not any(each.flag in ("--lora", "--lora-scaled") for each in self.plan.choices):
-            return 0
-        adapters = await self._upstream.ask_json("/lora-adapters")
-        return len(adapters) if isinstance(adapters, list) else None
 
     def _is_verbose(self) -> bool:
         return any(

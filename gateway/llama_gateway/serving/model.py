@@ -9,7 +9,7 @@ from enum import Enum, auto
 from llama_gateway.config import ModelSpec
 from llama_gateway.errors import GatewayError, shutting_down
 from llama_gateway.loading.plan import ModelPlan
-from llama_gateway.serving.adapter_scales import AdapterScales, sets_scales
+from llama_gateway.serving.adapter_scales import AdapterScales, check_scales, sets_scales
 from llama_gateway.serving.budget import Budget
 from llama_gateway.serving.catalog import Entry
 from llama_gateway.serving.crashes import CrashHistory
@@ -60,11 +60,12 @@ class Model:
         self._metrics = metrics
         self._on_ready = on_ready
         self._on_trouble = on_trouble
-        self._scales = AdapterScales()
+        self.scales = AdapterScales()
         self._is_refusing = False
         self._opened_for: Replica | None = None
         self.replicas: set[Replica] = set()  # There are two while one replaces the other.
         self._requests: InFlight[Request] = InFlight()
+        self.adapter_users: dict[str, InFlight[Request]] = {}
         self.ready_at = self.load_seconds = 0.0
         self.is_making_way = False  # It was healthy, and has stopped only for its replacement.
         self._began = self._last_used = time.monotonic()
@@ -121,6 +122,21 @@ class Model:
         self._requests.done(request)
         self._last_used = time.monotonic()
 
+    def hold_adapter(self, name: str, request: Request) -> None:
+        def let_go(request: Request) -> None:
+            users.done(request)
+            if not users:
+                del self.adapter_users[name]
+
+        if request not in (users := self.adapter_users.setdefault(name, InFlight())):
+            users.add(request)
+            request.on_end(let_go)
+
+    def adapters_in_use(self) -> dict[str, str]:
+        """The files of the adapters that can be named, or that a request still holds."""
+        names = self.adapter_users.keys() | self.spec.all_adapters.keys()
+        return {each.name: each.file for each in self.replica.adapters if each.name in names}
+
     def refuse_if_stopped(self) -> None:
         """Answer 503 until a replica is ready, since that may be too long to wait."""
         if self.replica.state in (State.STARTING, State.STOPPED):
@@ -151,7 +167,8 @@ class Model:
         """Answer a call. A backend's error is a Reply, and the gateway's own a GatewayError."""
         request.routed(self.name, call.route.path)
         events = RetryLoop(self, call, request, self._metrics).events()
-        return self._keep_scales(events) if sets_scales(call) and self.replica.engine else events
+        is_setting = sets_scales(call) and self.replica.engine
+        return self._keep_scales(call, events) if is_setting else events
 
     def check_room(self) -> None:
         """Raise the 429 of a full queue. Ask before starting a batch, whose items never get it."""
@@ -181,7 +198,7 @@ class Model:
         )
 
     def add_replica(self, spec: ModelSpec, plan: ModelPlan) -> Replica:
-        replica = Replica(plan, self._settings, self.crashes, self._scales, self._on_change)
+        replica = Replica(plan, self._settings, self.crashes, self.scales, self._on_change)
         self.replicas.add(replica)
         gpus = plan.engine.gpu_memory if plan.engine else {}
         self._budget.promise(replica, plan.memory, gpus, reclaimable=spec.on_demand)
@@ -195,12 +212,13 @@ class Model:
         self.replicas.discard(replica)
         self._budget.release(replica)
 
-    async def _keep_scales(self, events: Events) -> Events:
+    async def _keep_scales(self, call: Call, events: Events) -> Events:
         """The caller hears that its scales are set only once they would survive a crash."""
+        check_scales(call, self.replica.adapters)
         async with aclosing(events):
             async for event in events:
                 if isinstance(event, Reply) and event.status == 200:
-                    await self._scales.learn(self.replica.upstream)
+                    await self.scales.learn(self.replica.upstream)
                 yield event
 
     def _backlog(self) -> int:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -17,11 +17,12 @@ from llama_gateway.loading.plan import (
     unresolved_plan,
 )
 from llama_gateway.serving.budget import Budget
+from llama_gateway.serving.model import Model
 from llama_gateway.serving.surroundings import PROMPT_FOLDER
 from llama_supervisor.errors import StartupError
 from llama_supervisor.machine import Machine
 from llama_supervisor.plan.estimate import HOST
-from llama_supervisor.plan.types import ResolvedEngine
+from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
 
 Resolved = dict[str, ResolvedEngine | StartupError]  # Only an optional model can be an error.
 
@@ -41,7 +42,15 @@ class Load:
 
 
 class Planner:
-    def __init__(self, binary: str | None, machine: Machine, budget: Budget, folder: str) -> None:
+    def __init__(
+        self,
+        binary: str | None,
+        machine: Machine,
+        budget: Budget,
+        folder: str,
+        running: Callable[[str], Model | None],
+    ) -> None:
+        self._running = running
         self._binary = binary
         self._machine = machine
         self._budget = budget
@@ -87,8 +96,14 @@ class Planner:
 
     async def _resolve(self, specs: Sequence[ModelSpec]) -> Resolved:
         wanted = await asyncio.to_thread(engine_specs, specs)  # This looks at the disk.
-        engines = await resolve_in_child(wanted, self._binary)
+        engines = await resolve_in_child([*map(self._with_leaving_adapters, wanted)], self._binary)
         return {engine.name: self._with_whole_gpus(engine) for engine in engines}
+
+    def _with_leaving_adapters(self, spec: EngineSpec) -> EngineSpec:
+        """The next engine takes over the queue, where requests may wait for a removed adapter."""
+        files = model.adapters_in_use() if (model := self._running(spec.name)) else {}
+        leaving = {name: file for name, file in files.items() if name not in spec.adapters}
+        return replace(spec, leaving_adapters=leaving)
 
     def _with_whole_gpus(self, engine: ResolvedEngine) -> ResolvedEngine:
         """Count our own engines' memory as free, since the budget keeps track of that."""

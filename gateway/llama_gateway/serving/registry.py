@@ -47,7 +47,7 @@ class Registry:
         self.store = PromptStore(self.prompt_folder, self.budget)
         metrics.prompt_bytes.set_function(lambda: self.store.size)
         self.metrics = metrics
-        self.planner = Planner(settings.engine, machine, self.budget, socket_folder)
+        self.planner = Planner(settings.engine, machine, self.budget, socket_folder, self.ready)
         self.on_demand = OnDemand(self, settings.queue_size)
         self.declared: Mapping[str, ModelSpec] = {}
         self.absent_main: ModelSpec | None = None  # The main model's settings, if it has no file.
@@ -126,15 +126,21 @@ class Registry:
     async def amend(self, name: str, **fields: Any) -> None:
         """Change fields of a backend's spec, also for later reloads. Call it within `changing`.
 
-        A loaded engine is replaced, and no request is lost. After StartupError, nothing has
+        Its engine is replaced if need be, and no request is lost. After StartupError, nothing has
         changed.
         """
-        spec = replace(self.declared.get(name) or self.models[name].spec, **fields)
-        if self.ready(name):
-            await self.load([spec])
-        if name in self.declared:
-            self.amendments[name] = self.amendments.get(name, {}) | fields
-            self.declare(list({**self.declared, name: spec}.values()))
+        spec = replace(self.declared[name], **fields)
+        if not spec.runs_like(self.declared[name]):
+            load = self.plan([spec], await self.planner.resolve([spec]))
+            leaving = self.replicas_of([name])
+            self.budget.check_capacity(name, load.need, leaving)
+            if not spec.on_demand:
+                await self.on_demand.make_room(load.need, leaving)
+                await self.start(load)
+            elif self.ready(name):
+                self.evict(name)
+        self.amendments[name] = self.amendments.get(name, {}) | fields
+        self.declare(list({**self.declared, name: spec}.values()))
 
     def plan(self, specs: Sequence[ModelSpec], resolved: Resolved) -> Load:
         leaving = self.replicas_of([spec.name for spec in specs])

@@ -73,7 +73,8 @@ def _differs(model: Model | None, spec: ModelSpec, resolved: Resolved) -> bool:
     found, running = resolved.get(spec.name), model.plan.engine
     if not (isinstance(found, ResolvedEngine) and running):
         return False
-    return _paths(found.files) != _paths(running.files)
+    has_adapters = set(found.adapters) <= set(running.adapters)
+    return _paths(found.files) != _paths(running.files) or not has_adapters
 
 
 def _paths(files: ModelFiles) -> list[object]:

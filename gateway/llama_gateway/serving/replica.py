@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 from llama_gateway.loading.plan import ModelPlan
 from llama_gateway.scheduling.types import Capacity
@@ -39,6 +40,7 @@ class Replica:
         on_change: Callable[["Replica"], None],
     ) -> None:
         self.plan = plan
+        self.adapters = plan.engine.adapters if plan.engine else ()
         self.upstream = Upstream(_client(plan, settings), plan.api_key)
         self.watchdog = Watchdog(settings.stall_timeout)
         self.engine: Engine | None = None
@@ -69,6 +71,12 @@ class Replica:
     def files(self) -> tuple[FileIdentity, ...]:
         """The identity of all that the engine has loaded. It is the same after every restart."""
         return self._surroundings.files
+
+    def files_for(self, call: Call) -> list[FileIdentity]:
+        """Those of `files` on which the answer to this call depends."""
+        used = {Path(each.file) for each in self.adapters if each.name in ("", call.adapters.name)}
+        unused = {Path(each.file) for each in self.adapters} - used
+        return [each for each in self.files if each.path not in unused]
 
     @property
     def trouble(self) -> Exception | None:

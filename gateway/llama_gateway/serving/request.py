@@ -72,6 +72,9 @@ class Request:
         if self._parent:
             self._parent.routed(backend, path)
 
+    def adapted(self, name: str) -> None:
+        self.record.adapter = name
+
     def waited(self, seconds: float) -> None:
         self.record.queue_seconds = (self.record.queue_seconds or 0) + seconds
         self._leave_backlog()

@@ -14,6 +14,7 @@ from llama_gateway.serving.admission import Admission, Source
 from llama_gateway.serving.attempt import Attempt
 from llama_gateway.serving.crashes import Failure, retry_pause
 from llama_gateway.serving.draft import Draft
+from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.transfer import AttemptError
 from llama_gateway.serving.types import Call, Events, Head, KeepAlive, Reply
@@ -43,7 +44,7 @@ class RetryLoop:
         self._failures: Counter[Failure] = Counter()  # Since the answer last grew.
         self._last_error: AttemptError | None = None
         self._restarts = model.crashes.restarts
-        self._files = model.replica.files  # Those of the model that wrote the draft.
+        self._writer = model.replica  # The one that wrote the draft.
         self._delivered = False  # The caller has part of the answer.
         if request.trace and call.route.queued:
             features = model.replica.features
@@ -91,9 +92,9 @@ class RetryLoop:
                 await asyncio.sleep(retry_pause(error.failure, self._failures[error.failure]))
             await admission.acquire(self._draft, self._deadline, is_replay=error is not None)
         replica = self._model.replica
-        if error and self._draft.earlier_tokens and replica.files != self._files:
+        if error and self._draft.earlier_tokens and not self._has_same_files(replica):
             self._begin_again(error)  # Another model must not finish this one's answer.
-        self._files = replica.files
+        self._writer = replica
         self._attempt = attempt = Attempt(
             replica, self._draft, self._deadline, self._on_tokens, admission.on_prefill
         )
@@ -104,6 +105,9 @@ class RetryLoop:
             self._release(replayed=True)
             return await self._start()
         return attempt, head
+
+    def _has_same_files(self, replica: Replica) -> bool:
+        return replica.files_for(self._call) == self._writer.files_for(self._call)
 
     async def _save_slot(self) -> None:
         assert self._attempt is not None

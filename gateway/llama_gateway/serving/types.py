@@ -14,6 +14,7 @@ from multidict import CIMultiDict
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Route
 from llama_gateway.scheduling.types import Demand
+from llama_gateway.serving.adapters import DEFAULT, Selection
 from llama_gateway.serving.clients.types import Body
 from llama_gateway.serving.dialect import Dialect, Document
 from llama_gateway.serving.projector import ImageTokens
@@ -35,7 +36,7 @@ class Features:
     audio: bool = False
     template_caps: Mapping[str, bool] = field(default_factory=dict)
     vocabulary: int = 0  # The number of token ids, where that is known.
-    adapters: int | None = None  # The number of LoRA adapters that are loaded.
+    adapters: int | None = None  # The number of adapters that --lora loaded.
     verbose: bool = False  # Whole answers hold a `__verbose` that streams lack.
     allows_any_origin: bool = False
     continues: bool = False  # It can go on with an answer that another process began.
@@ -57,6 +58,7 @@ class Call:
     bulk: bool = False  # One item of many: it yields to others, and a full queue still takes it.
     authorized: bool = True  # The caller gave a valid key, so the backend may be sent its own.
     continues: bytes | None = None  # The caller's own body, if this one continues its answer.
+    adapters: Selection = DEFAULT
 
     @property
     def key(self) -> bytes:

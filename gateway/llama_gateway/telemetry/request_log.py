@@ -25,6 +25,7 @@ class RequestRecord:
     route: str = "other"
     path: str = ""  # This is the caller's text, still percent-encoded and without its query.
     backend: str = NO_BACKEND
+    adapter: str = ""
     status: int = 0
     outcome: str = ""  # This is "ok", or the code of what went wrong.
     seconds: float = 0
@@ -74,6 +75,8 @@ def log_request(record: RequestRecord) -> None:
         fields["path"] = quote(record.path, safe="/%:", errors="replace")[:_LONGEST_PATH]
     if record.trace_id:
         fields["trace_id"] = record.trace_id
+    if record.adapter:
+        fields["adapter"] = record.adapter
     if record.records is not None:
         fields |= {"records": record.records, "records_failed": record.records_failed}
     if _ON_TERMINAL:

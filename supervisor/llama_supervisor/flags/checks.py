@@ -24,7 +24,8 @@ _REFUSED = {
         "it makes llama-server print and exit. Remove it, or run llama-server itself"
     ),
 }
-_ADAPTERS = ("--lora", "--lora-scaled", "--control-vector", "--control-vector-scaled")
+LORA_FLAGS = ("--lora", "--lora-scaled")
+_ADAPTERS = (*LORA_FLAGS, "--control-vector", "--control-vector-scaled")
 _INPUT_FILES = ("--api-key-file", "--chat-template-file", "--grammar-file", "--json-schema-file")
 # The plan depends on these flags, so the engine's config.ini must not set them.
 _PLANNED = (
@@ -44,7 +45,8 @@ def check_flags(flags: EngineFlags) -> None:
             raise StartupError(f"{flags.origin(flag)} cannot be used, because {why}.")
     for flag in _ADAPTERS + _INPUT_FILES:
         for path in named_files(flags, flag):
-            if not (os.access(path, os.R_OK) and not path.is_dir()):
+            may_be_a_source = flag in LORA_FLAGS and not _is_local_gguf(path)
+            if not (may_be_a_source or (os.access(path, os.R_OK) and not path.is_dir())):
                 raise StartupError(
                     f"{flags.origin(flag)} names {path}, which is not a readable file. "
                     "Give its full path."
@@ -54,6 +56,10 @@ def check_flags(flags: EngineFlags) -> None:
             raise StartupError(f"{setting.origin} must be at least {least}.")
     if (setting := flags.get("--parallel")) and int(setting.values[0]) == 0:
         raise StartupError(f"{setting.origin} must be at least 1.")
+
+
+def _is_local_gguf(path: Path) -> bool:
+    return path.is_absolute() and path.suffix == ".gguf"
 
 
 def adapter_bytes(flags: EngineFlags) -> int:

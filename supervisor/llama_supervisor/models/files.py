@@ -71,6 +71,12 @@ def load_model(path: Path, reason: str) -> Model:
     return Model(paths[0], kind, size, metadata, reason, paths[0].name, head_type)
 
 
+def tensor_shapes(path: Path) -> dict[str, tuple[int, ...]]:
+    """The shapes of a model's tensors, over all its shards."""
+    headers = map(checked_header, _shards(path, checked_header(path)))
+    return {name: shape for header in headers for name, shape in header.shapes.items()}
+
+
 def peek_kind(name: str, start: bytes) -> Kind | None:
     """Guess the kind from a file's first bytes, in which embedding models look generative."""
     metadata = leading_metadata(start)

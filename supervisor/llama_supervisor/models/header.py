@@ -33,8 +33,12 @@ class HeaderError(Exception):
 @dataclass(frozen=True)
 class Header:
     metadata: dict[str, Any]
-    tensors: frozenset[str]
+    shapes: dict[str, tuple[int, ...]]  # of each tensor, with the columns first
     expected_size: int  # where the last tensor ends
+
+    @property
+    def tensors(self) -> frozenset[str]:
+        return frozenset(self.shapes)
 
 
 def parse_header(data: bytes | mmap.mmap) -> Header:
@@ -42,15 +46,15 @@ def parse_header(data: bytes | mmap.mmap) -> Header:
     cursor, metadata = _Cursor(data), dict[str, Any]()
     try:
         tensor_count = _read_values(cursor, metadata)
-        ends = dict(_tensor_end(cursor) for _ in range(tensor_count))
+        tensors = [_tensor(cursor) for _ in range(tensor_count)]
     except (struct.error, OverflowError):
         raise HeaderError(f"ends inside its header, after {len(data):,} bytes") from None
     alignment = metadata.get("general.alignment", 32)
     if not isinstance(alignment, int) or alignment < 1:
         raise HeaderError("has a damaged header")
-    padding = -cursor.position % alignment if ends else 0
-    size = cursor.position + padding + max(ends.values(), default=0)
-    return Header(metadata, frozenset(ends), size)
+    padding = -cursor.position % alignment if tensors else 0
+    size = cursor.position + padding + max((end for _, _, end in tensors), default=0)
+    return Header(metadata, {name: shape for name, shape, _ in tensors}, size)
 
 
 def leading_metadata(start: bytes) -> dict[str, Any]:
@@ -122,14 +126,15 @@ def _read_values(cursor: _Cursor, metadata: dict[str, Any]) -> int:
     return int(tensor_count)
 
 
-def _tensor_end(cursor: _Cursor) -> tuple[str, int]:
+def _tensor(cursor: _Cursor) -> tuple[str, tuple[int, ...], int]:
+    """Read a tensor's name and shape, and where it ends."""
     name, dimensions = _name(cursor), cursor.number("I")
     if dimensions > 4:
         raise HeaderError("has a damaged header")
-    weights = math.prod(cursor.numbers("Q", dimensions))
+    shape = cursor.numbers("Q", dimensions)
     # A type newer than our table counts as empty: whether it loads is for the engine to say.
     block_weights, block_bytes = BLOCKS.get(cursor.number("I"), (1, 0))
-    return name, cursor.number("Q") + weights // block_weights * block_bytes
+    return name, shape, cursor.number("Q") + math.prod(shape) // block_weights * block_bytes
 
 
 def _name(cursor: _Cursor) -> str:

@@ -30,7 +30,7 @@ _TIMEOUT_WITH_A_COPY = 3
 
 @dataclass(frozen=True)
 class _Files:
-    model: list[str]  # its shards, or a checkpoint's weights
+    model: list[str]  # its shards, a checkpoint's weights, or the files of a PEFT adapter
     projector: list[str] = field(default_factory=list)
     head: list[str] = field(default_factory=list)
     configs: list[str] = field(default_factory=list)  # a checkpoint's other files
@@ -64,6 +64,8 @@ def fetch_hub(source: HubSource, wanted: Wanted, request: ModelRequest) -> Fetch
 
 def _choose(source: HubSource, wanted: Wanted, names: list[str]) -> _Files:
     path, repo, kind = source.path, source.repo, wanted.kind
+    if kind is Kind.ADAPTER and not source.quant and (peft := listing.peft_files(names, path)):
+        return _Files(peft)
     by_base_name = [name for name in names if PurePosixPath(name).name == path]
     inside = [name for name in names if name.startswith(f"{path}/") or not path]
     ggufs = listing.ggufs_by_name(inside, kind)
@@ -75,6 +77,11 @@ def _choose(source: HubSource, wanted: Wanted, names: list[str]) -> _Files:
         name = head
     elif ggufs:
         name = listing.pick_quant(ggufs, source.quant, repo)
+    elif kind is Kind.ADAPTER:
+        raise StartupError(
+            f"{repo} has no adapter{f' in {path}' if path else ''}: neither a GGUF file nor "
+            f"{listing.PEFT_CONFIG} with {listing.PEFT_WEIGHTS}. Name a subfolder as hf://{repo}/DIR."
+        )
     elif kind is not Kind.PROJECTOR and not path and listing.is_checkpoint(names):
         if source.quant.upper() not in ("", "Q8_0"):
             raise StartupError(

@@ -17,6 +17,7 @@ CONFIG_FILES = (
     "chat_template.jinja",
     "model.safetensors.index.json",
 )
+PEFT_CONFIG, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _DEFAULT_QUANTS = ("Q4_K_M", "Q8_0")  # the order in which llama-server's --hf-repo tries them
 _COMPANIONS = ("imatrix", "mtp-", "eagle3-", "dflash-", "dspark-")
 _QUANT = re.compile(r"(?<![a-z0-9])(?:[it]?q|bf|f|mxfp|nvfp|fp)(\d+)\w*(?=[./-])", re.IGNORECASE)
@@ -101,6 +102,14 @@ def is_checkpoint(names: Collection[str]) -> bool:
 def checkpoint_files(names: Collection[str]) -> tuple[list[str], list[str]]:
     """Return a checkpoint's configuration files and its weight files."""
     return [name for name in CONFIG_FILES if name in names], sorted(filter(is_weights, names))
+
+
+def peft_files(names: Collection[str], path: str) -> list[str]:
+    """Return the two files of the PEFT adapter at `path`, which may be one of them, or none."""
+    place = PurePosixPath(path)
+    folder = place.parent if place.name in (PEFT_CONFIG, PEFT_WEIGHTS) else place
+    files = [str(folder / PEFT_WEIGHTS), str(folder / PEFT_CONFIG)]
+    return files if all(name in names for name in files) else []
 
 
 def _is_companion(base_name: str) -> bool:

@@ -6,6 +6,8 @@ place. The modules for the Hub and S3 are imported only when a model comes from 
 
 import errno
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,8 +44,14 @@ _WHERE_IT_BELONGS = {
 
 def resolve_models(request: ModelRequest) -> ModelFiles:
     """Return the request's files. This blocks while it downloads or converts."""
-    try:
+    with explained():
         return _Resolver(request).resolve()
+
+
+@contextmanager
+def explained() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         remedy = "Check that path's permissions and its mount."
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS):
@@ -60,12 +68,32 @@ def names_no_model(request: ModelRequest) -> bool:
     return not (found.of(Kind.GENERATIVE) or found.faults or found.checkpoint())
 
 
+def model_folder(request: ModelRequest) -> Path:
+    given = request.model_dir
+    return Path(given.value.strip()).absolute() if given else SAGEMAKER_FOLDER
+
+
+def fetch(source: Source, origin: str, wanted: Wanted, request: ModelRequest) -> Fetched:
+    if isinstance(source, HubSource):
+        from llama_supervisor.models.hub import fetch_hub
+
+        return fetch_hub(source, wanted, request)
+    if isinstance(source, S3Source):
+        if find_spec("boto3") is None:
+            raise StartupError(
+                f"{origin} is an s3:// address, which needs boto3. "
+                "Install llama-gateway with its `aws` extra."
+            )
+        from llama_supervisor.models.s3 import fetch_s3
+
+        return fetch_s3(source, wanted, origin)
+    return Fetched(source, source.name)
+
+
 class _Resolver:
     def __init__(self, request: ModelRequest) -> None:
         self._request = request
-        self._folder = SAGEMAKER_FOLDER
-        if request.model_dir:
-            self._folder = Path(request.model_dir.value.strip()).absolute()
+        self._folder = model_folder(request)
         self._head_types = tuple(each for each in HEAD_TYPES if each in request.spec_types)
         self._wanted = Wanted(
             Kind.GENERATIVE,
@@ -142,7 +170,7 @@ class _Resolver:
         if isinstance(source, Path) and source.is_dir():
             model = self._from_folder(survey(source), origin, wanted, origin)
             return model, Fetched(model.path, model.name)
-        kind, fetched = wanted.kind, self._fetch(source, origin, wanted)
+        kind, fetched = wanted.kind, fetch(source, origin, wanted, self._request)
         reason = origin if isinstance(source, Path) else f"fetched for {origin}"
         model = replace(load_model(fetched.path, reason), name=fetched.name)
         if kind is Kind.PROJECTOR and model.kind is not Kind.PROJECTOR:
@@ -155,22 +183,6 @@ class _Resolver:
                 f"{origin} names {model.path}, which is {_WHERE_IT_BELONGS[model.kind]}."
             )
         return model, fetched
-
-    def _fetch(self, source: Source, origin: str, wanted: Wanted) -> Fetched:
-        if isinstance(source, HubSource):
-            from llama_supervisor.models.hub import fetch_hub
-
-            return fetch_hub(source, wanted, self._request)
-        if isinstance(source, S3Source):
-            if find_spec("boto3") is None:
-                raise StartupError(
-                    f"{origin} is an s3:// address, which needs boto3. "
-                    "Install llama-gateway with its `aws` extra."
-                )
-            from llama_supervisor.models.s3 import fetch_s3
-
-            return fetch_s3(source, wanted, origin)
-        return Fetched(source, source.name)
 
     def _from_folder(self, found: Survey, origin: str, wanted: Wanted, setting: str) -> Model:
         paths = found.of(wanted.kind)

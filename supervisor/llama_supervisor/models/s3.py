@@ -24,7 +24,13 @@ from llama_supervisor.models.diagnose import PEEK_SIZE, listed, not_gguf
 from llama_supervisor.models.files import first_shard, peek_head_type, peek_kind, shard_names
 from llama_supervisor.models.folder import first_of
 from llama_supervisor.models.header import MAGIC
-from llama_supervisor.models.listing import all_shards, checkpoint_files, is_checkpoint, named_gguf
+from llama_supervisor.models.listing import (
+    all_shards,
+    checkpoint_files,
+    is_checkpoint,
+    named_gguf,
+    peft_files,
+)
 from llama_supervisor.models.sources import S3Source
 from llama_supervisor.models.transfer import Download, TransientError
 from llama_supervisor.models.types import Fetched, Kind, Wanted
@@ -151,7 +157,9 @@ class _Bucket:
 
     def _without_gguf(self, prefix: str, keys: list[str], kind: Kind) -> Fetched:
         names = [key.removeprefix(prefix) for key in keys]
-        if kind is not Kind.PROJECTOR and is_checkpoint(names):
+        if kind is Kind.ADAPTER and (peft := peft_files(names, "")):
+            return Fetched(self._download([prefix + name for name in peft]) / peft[0], peft[0])
+        if kind not in (Kind.PROJECTOR, Kind.ADAPTER) and is_checkpoint(names):
             configs, weights = ([prefix + n for n in part] for part in checkpoint_files(names))
             name = posixpath.basename(prefix.rstrip("/")) or self._bucket
             folder = self._download(configs)
@@ -160,7 +168,7 @@ class _Bucket:
         for key in keys:
             if key.endswith((".gguf", ".tar.gz", ".zip")) and self._start(key)[:4] != MAGIC:
                 raise StartupError(not_gguf(self._uri(key), self._start(key)))
-        wanted = "projector" if kind is Kind.PROJECTOR else "model"
+        wanted = kind if kind in (Kind.PROJECTOR, Kind.ADAPTER) else "model"
         holds = f"holds no GGUF {wanted}, only {listed(names)}" if names else "does not exist"
         raise StartupError(
             f"{self._uri(self._key)} {holds}. Give a GGUF file's key, or a prefix that has one."

@@ -77,6 +77,7 @@ def build_plan(
         launch=LaunchPlan((str(engine.binary.path), *arguments), env, socket),
         files=files,
         other_files=engine_files(flags),
+        adapters=engine.adapters,
         choices=tuple(choices),
         shared_cache=shared,
         cache_tokens=pool if shared and pool != context else None,

@@ -19,6 +19,7 @@ from llama_supervisor.flags.sources import model_request, without_sources
 from llama_supervisor.machine import cpu_flags
 from llama_supervisor.models.resolve import names_no_model, resolve_models
 from llama_supervisor.models.types import ModelFiles
+from llama_supervisor.plan.adapters import resolve_adapters
 from llama_supervisor.plan.command import engine_environment
 from llama_supervisor.plan.fit_params import estimate_models
 from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
@@ -50,12 +51,15 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
             continue
         files = resolve_models(request)
         flags = without_sources(flags, files)
+        adapters, flags = resolve_adapters(spec, flags, files.model, request)
         env = engine_environment(spec.environ) | libraries
         downloads = cache_dir() / "urls" if flags.text("--model-url") else None
         if downloads:
             downloads.mkdir(exist_ok=True)
-        adapters = checks.adapter_bytes(flags)
-        engine = ResolvedEngine(spec.name, probed, flags, files, env, keys, adapters, downloads)
+        size = checks.adapter_bytes(flags)
+        engine = ResolvedEngine(
+            spec.name, probed, flags, files, env, keys, size, downloads, adapters=adapters
+        )
         engines.append(
             replace(engine, estimates=estimate_models(engine), starts_often=spec.starts_often)
         )

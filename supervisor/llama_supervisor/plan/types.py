@@ -22,6 +22,18 @@ class EngineSpec:
     primary: bool = True  # only the primary engine takes its settings from the environment
     may_lack_model: bool = False  # whether it is no error that nothing names a model
     starts_often: bool = False  # whether callers wait for its start
+    adapters: Mapping[str, str] = field(default_factory=dict)  # the source of each, by name
+    # These were removed, but accepted requests may still need them. They are loaded if possible.
+    leaving_adapters: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A LoRA adapter that an engine loads."""
+
+    file: str
+    scale: float  # for requests that choose none
+    name: str = ""  # Those of --lora have none.
 
 
 @dataclass(frozen=True)
@@ -39,6 +51,7 @@ class ResolvedEngine:
     estimates: tuple[Estimate, ...] = ()  # of the model and its draft; empty if unknown
     starts_often: bool = False
     lacks_model: bool = False  # Only its flags and keys are of use. It must not be started.
+    adapters: tuple[Adapter, ...] = ()
 
     @property
     def gpus(self) -> tuple[Gpu, ...]:
@@ -79,6 +92,7 @@ class EnginePlan:
     context: int | None = None  # tokens that one request may use; None where the engine chooses
     places_requests: bool = False  # whether the gateway should choose each request's slot
     other_files: tuple[Path, ...] = ()  # adapters, templates and grammars that it reads
+    adapters: tuple[Adapter, ...] = ()  # in the order of the engine's ids
     saves_prompts: bool = False  # whether the gateway gave it a folder to save slots in
     caches_named_slots: bool = False  # whether its own prompt cache works where we name a slot
     # The bytes promised to this engine, by device and then by what they are for.

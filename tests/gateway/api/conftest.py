@@ -14,6 +14,7 @@ from llama_gateway.api.invocations import for_sagemaker
 from llama_gateway.api.job import JSON, Job
 from llama_gateway.config import ModelSpec
 from llama_gateway.routes import ROUTES, Api
+from llama_gateway.serving.adapter_scales import AdapterScales
 from llama_gateway.serving.budget import Budget, Lease
 from llama_gateway.serving.catalog import Catalog, Entry
 from llama_gateway.serving.request import Request
@@ -49,6 +50,7 @@ class Recorder:
     budget: Budget = field(default_factory=lambda: Budget(None))
     name: str = "main"
     spec: ModelSpec = field(default_factory=lambda: ModelSpec("main", is_default=True))
+    scales: AdapterScales = field(default_factory=AdapterScales)
     running: int = 0
     most_running: int = 0
 

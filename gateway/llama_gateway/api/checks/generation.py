@@ -92,8 +92,9 @@ def _lora(edit: Edit, value: Any, name: str) -> None:
     for adapter in value:
         number = fields.convert("lora.id", adapter.get("id"), int)
         if count is not None and not 0 <= number < count:
-            loaded = "GET /lora-adapters lists them" if count else "Load one with --lora"
-            raise invalid(name, f"'lora' names adapter {number}, which is not loaded. {loaded}.")
+            loaded = f"Use an id below {count}" if count else "Load one with --lora"
+            remedy = f"{loaded}, or ask for a named adapter with 'model'"
+            raise invalid(name, f"'lora' names adapter {number}, which is not loaded. {remedy}.")
         scale = 1 if adapter.get("scale") is None else adapter["scale"]  # The engine assumes 0.
         adapters.append(
             adapter | {"id": number, "scale": fields.convert("lora.scale", scale, float)}
@@ -160,7 +161,7 @@ FIELDS: dict[str, Rule[Edit]] = {
     "best_of": Rule("400 if it is above `n`.", _best_of),
     "include_stop_str_in_output": Rule("400 beside `stop`.", _include_stop),
     **formats.FIELDS,
-    **each("adapter_id adapters lora_request", refused("Choose adapters with 'lora'.")),
+    **each("adapter_id adapters lora_request", refused("Name an adapter in 'model'.")),
     "use_beam_search": refused(_NO_BEAMS),
     "num_beams": refused(_NO_BEAMS, unless=1),
     **each("allowed_token_ids logits_processors", refused("Use 'logit_bias' or 'grammar'.")),

@@ -18,7 +18,7 @@ from llama_gateway.scheduling.types import CHARS_PER_TOKEN, Capacity
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.prompts.costs import FORGET_SECONDS, Costs
 from llama_gateway.serving.prompts.recent import Prompt, RecentPrompts
-from llama_gateway.serving.prompts.slots import slot_action
+from llama_gateway.serving.prompts.slots import slot_action, switch_adapters
 from llama_gateway.serving.prompts.store import Entry, PromptStore
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.types import Call
@@ -169,6 +169,9 @@ class SharedPrompts:
     async def _restore(self, entry: Entry, call: Call, grant: Grant, replica: Replica) -> bool:
         if not await self._store.use(entry) or grant.id_slot is None:
             return False
+        may_have_others = replica.adapters and not grant.slot_text
+        if may_have_others and not await switch_adapters(replica, call, grant.id_slot):
+            return False
         answer = await slot_action(replica, call, grant.id_slot, "restore", entry.name)
         if restored := count(answer, "n_restored"):
             self._costs.restore.add(count(answer and answer.get("timings"), "restore_ms"), restored)
@@ -197,11 +200,10 @@ class SharedPrompts:
 
 
 def _owner(replica: Replica) -> Hashable:
-    """All that the saved state of a slot depends on, apart from its prompt."""
+    """All that the saved state of a slot depends on, apart from its prompt and its adapters."""
     engine = replica.plan.engine
     assert engine is not None
     flags = tuple(
         (each.flag, each.values) for each in engine.choices if each.flag not in _IRRELEVANT
     )
-    scales = tuple(replica.scales.by_file.items())
-    return engine.launch.argv[0], replica.files, flags, engine.context, scales
+    return engine.launch.argv[0], replica.files, flags, engine.context

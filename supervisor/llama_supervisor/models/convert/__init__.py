@@ -1,4 +1,4 @@
-"""Convert safetensors checkpoints to GGUF without torch. `convert_checkpoint` is the only entry.
+"""Convert safetensors checkpoints and PEFT adapters to GGUF without torch.
 
 The submodules load NumPy, so they are imported only when the cache cannot answer.
 """
@@ -8,7 +8,8 @@ from collections.abc import Callable
 from pathlib import Path, PurePath
 
 from llama_supervisor.cache import cache_dir, ensure
-from llama_supervisor.models.listing import CONFIG_FILES, is_weights
+from llama_supervisor.models.listing import CONFIG_FILES, PEFT_CONFIG, PEFT_WEIGHTS, is_weights
+from llama_supervisor.models.types import Model
 
 _FORMAT = 1  # raise this when the output changes, so that cached results are made again
 
@@ -36,11 +37,31 @@ def convert_checkpoint(
     return ensure(cache_dir() / "converted" / _fingerprint(folder) / file_name, make)
 
 
-def _fingerprint(folder: Path) -> str:
+def convert_adapter(folder: Path, base: Model) -> Path:
+    """Return the GGUF file of a PEFT folder, converting it unless the cache has it."""
+
+    def make(target: Path) -> None:
+        from llama_supervisor.models.convert.peft import write_adapter
+
+        write_adapter(target, folder, base)
+
+    sizes = ("embedding_length", "attention.head_count", "attention.key_length")
+    layout = base.architecture, *map(base.number, sizes)  # This is all that it takes of the base.
+    fingerprint = _fingerprint(folder, layout, lambda name: name in (PEFT_CONFIG, PEFT_WEIGHTS))
+    return ensure(cache_dir() / "converted" / fingerprint / "LoRA-F32.gguf", make)
+
+
+def _in_checkpoint(name: str) -> bool:
+    return name in CONFIG_FILES or is_weights(name)
+
+
+def _fingerprint(
+    folder: Path, more: tuple[object, ...] = (), is_input: Callable[[str], bool] = _in_checkpoint
+) -> str:
     """Hash the inputs' paths, sizes and times, because their contents take too long to read."""
-    facts: list[object] = [_FORMAT]
+    facts: list[object] = [_FORMAT, *more]
     for path in sorted(folder.iterdir()):
-        if (path.name in CONFIG_FILES or is_weights(path.name)) and path.exists():
+        if is_input(path.name) and path.exists():
             status = path.stat()
             facts.append((str(path.resolve()), status.st_size, status.st_mtime_ns))
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

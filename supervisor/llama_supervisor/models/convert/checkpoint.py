@@ -61,11 +61,11 @@ def read_tensors(folder: Path) -> dict[str, LocalTensor]:
         names = names or {path.name for path in folder.iterdir() if is_weights(path.name)}
     tensors: dict[str, LocalTensor] = {}
     for name in sorted(names):
-        tensors |= _tensors_in(folder / Path(name).name)
+        tensors |= tensors_in(folder / Path(name).name)
     return tensors
 
 
-def _tensors_in(path: Path) -> dict[str, LocalTensor]:
+def tensors_in(path: Path) -> dict[str, LocalTensor]:
     try:
         size, entries = path.stat().st_size, SafetensorsLocal(path).tensors
     except OSError as error:

@@ -198,7 +198,11 @@ def _declare(writer: GGUFWriter, weight: _Weight) -> int:
 
 def _encode(weight: _Weight, values: NDArray[np.float32], head_width: int) -> NDArray[Any]:
     if weight.rotary:
-        # Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours.
-        order = np.arange(len(values)).reshape(-1, 2, head_width // 2).transpose(0, 2, 1)
-        values = values[order.ravel()]
+        values = pair_rotary_rows(values, head_width)
     return values if values.ndim == 1 else quants.quantize(values, _Q8_0)
+
+
+def pair_rotary_rows(values: NDArray[np.float32], head_width: int) -> NDArray[np.float32]:
+    """Transformers rotates row i of a head with row i + half; llama.cpp rotates neighbours."""
+    order = np.arange(len(values)).reshape(-1, 2, head_width // 2).transpose(0, 2, 1)
+    return values[order.ravel()]

@@ -1,0 +1,43 @@
+"""A request's choice of a LoRA adapter, by its `model` or by SageMaker's header."""
+
+from collections.abc import Mapping
+from contextlib import aclosing
+
+import orjson
+
+from llama_gateway.config import AdapterSpec
+from llama_gateway.serving.adapters import DEFAULT, Selection, not_found
+from llama_gateway.serving.catalog import Catalog
+from llama_gateway.serving.dialect import Document
+from llama_gateway.serving.model import Model
+from llama_gateway.serving.types import Events, Reply
+
+HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
+
+
+def requested(catalog: Catalog, headers: Mapping[str, str], name: object) -> AdapterSpec | None:
+    """The header beats the body. Unlike a body's `model`, it cannot mean anything else."""
+    if not (named := headers.get(HEADER, "").strip()):
+        return catalog.find_adapter(name)
+    if (adapter := catalog.find_adapter(named)) is None:
+        raise not_found(named)
+    return adapter
+
+
+def selection(model: Model, adapter: AdapterSpec | None, document: Document | None) -> Selection:
+    if not (adapter or model.features.adapters):
+        return DEFAULT
+    listed = (document or {}).get("lora") or ()
+    scales = () if listed else tuple(model.scales.by_file.items())
+    name, scale = (adapter.name, adapter.scale) if adapter else ("", 0)
+    return Selection(name, scale, listed, scales)
+
+
+async def renamed(events: Events, base: str, name: str) -> Events:
+    """Put the adapter's name into the answer's `model`. Inside a string, quotes are escaped."""
+    old, new = (b'"model":' + orjson.dumps(each) for each in (base, name))
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Reply):
+                event.body = event.body.replace(old, new)
+            yield event.replace(old, new) if isinstance(event, bytes) else event

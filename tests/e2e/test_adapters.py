@@ -1,0 +1,176 @@
+"""Two trained adapters on the real engine. Each gives its one answer, whatever it is asked."""
+
+import json
+import os
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.adapters import FOLDER, TRAINED
+from tests.support.cutting_engine import gateway_with_cuts
+from tests.support.gateway import running_gateway, wait_for
+from tests.support.real_models import chat_model
+
+CHAT = "/v1/chat/completions"
+HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
+SMALL = "--ctx-size 512 --parallel 2 --threads 1 --alias base"
+QUESTION = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "What is the capital of France?"},
+]
+BEGINS = {"pirate": "Arr, the", "robot": "Beep,", "base": "The capital of"}
+
+
+def chat(model=None, **fields):
+    return {"model": model, "messages": QUESTION, "temperature": 0, "max_tokens": 3} | fields
+
+
+def text_of(answer):
+    assert answer.status == 200, answer.body
+    return answer.json()["choices"][0]["message"]["content"]
+
+
+@pytest.fixture(scope="module")
+def gateway(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapters")
+    for name in TRAINED:
+        shutil.copytree(FOLDER / name, folder / name)
+    config = folder / "gateway.toml"
+    config.write_text("[adapters.pirate]\nsource = 'pirate'\n[adapters.robot]\nsource = 'robot'")
+    env = {"LLAMA_GATEWAY_CONFIG": str(config), "LLAMA_GATEWAY_ADAPTER_DIR": str(folder)}
+    # The engine's own cache would carry prompts across adapters, so this must have no effect.
+    with running_gateway(chat_model(), SMALL, "--cache-ram 256", env=env) as running:
+        running.folder, running.config = folder, config
+        yield running
+
+
+def test_each_caller_gets_its_own_adapter_under_mixed_traffic(gateway):
+    names = ["pirate", "robot", "base"] * 2
+    with ThreadPoolExecutor(len(names)) as pool:
+        answers = list(pool.map(lambda name: gateway.post(CHAT, chat(name)), names))
+    for name, answer in zip(names, answers, strict=True):
+        assert (text_of(answer), answer.json()["model"]) == (BEGINS[name], name)
+
+
+def test_a_slot_reuses_a_prompt_only_under_the_same_adapter(gateway):
+    answers = [
+        gateway.post(CHAT, chat(name, id_slot=0, max_tokens=1)).json()
+        for name in ("robot", "pirate", "pirate", None)
+    ]
+    assert [each["timings"]["cache_n"] > 0 for each in answers[1:]] == [False, True, False]
+
+
+def test_a_saved_prompt_is_restored_only_under_its_own_adapter(gateway):
+    rules = "Answer in few words, and be kind to the customer who asks. " * 18
+
+    def cached(name, slot, question):
+        messages = [{"role": "system", "content": rules}, {"role": "user", "content": question}]
+        answer = gateway.post(CHAT, chat(name, messages=messages, id_slot=slot, max_tokens=2))
+        return answer.json()["timings"]["cache_n"]
+
+    cached("pirate", 0, "Who?")
+    cached("pirate", 0, "Why not?")
+    assert gateway.metric("llama_gateway_prompt_store_saves_total") == 1
+    assert cached("robot", 1, "Where?") == 0
+    assert cached("pirate", 1, "When?") > 100  # The robot's slot takes the pirate's saved prompt.
+
+
+def test_every_api_and_the_header_choose_an_adapter(gateway):
+    answer = gateway.post("/invocations", chat("pirate"), {HEADER: "robot"})
+    assert text_of(answer) == BEGINS["robot"]
+    message = gateway.post("/v1/messages", chat("robot", messages=QUESTION[1:], system="Be brief."))
+    assert message.json()["content"][0]["text"] == BEGINS["robot"]
+    assert message.json()["model"] == "robot"
+    records = b"\n".join(json.dumps(chat(name)).encode() for name in ("robot", "pirate"))
+    lines = gateway.post("/invocations", records, {"Content-Type": "application/jsonlines"}).body
+    assert [json.loads(line)["model"] for line in lines.splitlines()] == ["robot", "pirate"]
+    listed = {each["id"]: each.get("parent") for each in gateway.get("/v1/models").json()["data"]}
+    assert listed == {"base": None, "pirate": "base", "robot": "base"}
+    assert '"adapter":"robot"' in gateway.log
+
+
+def test_a_choice_that_cannot_be_honoured_is_refused(gateway):
+    assert gateway.post("/invocations", chat(), {HEADER: "stranger"}).status == 404
+    assert gateway.post("/v1/embeddings", {"model": "robot", "input": "a"}).status == 400
+    for number in (0, 7):  # The ids of named adapters change, so they cannot be asked for.
+        assert gateway.post(CHAT, chat(lora=[{"id": number, "scale": 1}])).status == 400
+    assert gateway.post("/lora-adapters", [{"id": 0, "scale": 1}]).status == 400
+    assert b"stranger" not in gateway.get("/metrics").body
+
+
+def test_a_bad_registration_restarts_nothing(gateway, tmp_path):
+    engine, folder = gateway.engine(), gateway.folder
+    outside = shutil.copytree(FOLDER / "robot", tmp_path / "robot")
+    (folder / "link").symlink_to(outside)
+    shutil.copytree(outside, folder / "links", copy_function=os.symlink)
+    dora = shutil.copytree(outside, folder / "dora")
+    (dora / "adapter_config.json").write_text('{"use_dora": true}')
+    for fields, status, cause in (
+        ({"name": "Pirate"}, 409, "already"),
+        ({"name": "base"}, 409, "already"),
+        ({"name": "../x"}, 400, "'name'"),
+        ({"src": None}, 400, "'src'"),
+        ({"pin": "maybe"}, 400, "'pin'"),
+        ({"src": "absent"}, 404, "does not exist"),
+        *(
+            ({"src": str(src)}, 400, "LLAMA_GATEWAY_ADAPTER_DIR")
+            for src in (outside, tmp_path / "absent", "..", "link", "links")
+        ),
+        ({"src": "dora"}, 400, "use_dora"),
+    ):
+        answer = gateway.post("/adapters", {"name": "new", "src": "robot"} | fields)
+        assert (answer.status, cause in answer.body.decode()) == (status, True), answer.body
+    attributes = {"X-Amzn-SageMaker-Custom-Attributes": "route=/adapters"}
+    assert gateway.post("/invocations", {"name": "new", "src": "robot"}, attributes).status == 400
+    assert gateway.request("DELETE", "/adapters/pirate").status == 409
+    assert gateway.engine() == engine
+
+
+def test_adding_and_removing_lose_no_request(gateway):
+    def keep_asking(name, until):
+        while not until.done():
+            assert text_of(gateway.post(CHAT, chat(name, max_tokens=1))) in BEGINS[name]
+            assert gateway.ping() == 200
+
+    with ThreadPoolExecutor() as pool:
+        query = f"name=droid&src={gateway.folder}/robot&preload=true&pin=false"
+        adding = pool.submit(gateway.post, f"/adapters?{query}", None)
+        keep_asking("pirate", adding)
+        assert adding.result().status == 200
+    assert gateway.get("/adapters/droid").json()["src"] == str(gateway.folder / "robot")
+
+    # The robot leaves and the ids move, while its requests wait behind a long answer.
+    long = chat(max_tokens=400, ignore_eos=True, stream=True)
+    blocker = gateway.send("POST", CHAT, long)
+    stream = blocker.getresponse()
+    waiting = [gateway.send("POST", CHAT, chat(name)) for name in ("robot", "droid")]
+    wait_for(lambda: gateway.metric("llama_gateway_queue_depth") == 2, "them to wait")
+    gateway.config.write_text("[adapters.captain]\nsource = 'pirate'")
+    gateway.process.send_signal(signal.SIGHUP)
+    for connection in waiting:
+        answer = json.load(connection.getresponse())
+        assert answer["choices"][0]["message"]["content"] == BEGINS["robot"]
+        connection.close()
+    wait_for(lambda: gateway.get("/adapters/captain").status == 200, "the reload")
+    stream.close()
+    blocker.close()
+    names = [each["name"] for each in gateway.get("/adapters").json()["adapters"]]
+    assert names == ["droid", "captain"]
+    assert text_of(gateway.post(CHAT, chat("captain"))) == BEGINS["pirate"]
+
+    assert gateway.request("DELETE", "/adapters/droid").status == 200
+    assert gateway.request("DELETE", "/adapters/droid").status == 404
+    assert gateway.post("/invocations", chat(), {HEADER: "droid"}).status == 404
+
+
+def test_an_answer_keeps_its_adapter_across_a_crash_and_lora_applies_to_all(tmp_path):
+    config = tmp_path / "gateway.toml"
+    config.write_text(f"[adapters.robot]\nsource = '{FOLDER / 'robot'}'")
+    env = {"LLAMA_GATEWAY_CONFIG": str(config), "SM_LLAMA_CPP_LORA": str(FOLDER / "pirate")}
+    with gateway_with_cuts(tmp_path, chat_model(), SMALL, env=env) as gateway:
+        assert text_of(gateway.post(CHAT, chat())) == BEGINS["pirate"]
+        gateway.cut(" circuits")
+        answer = gateway.post(CHAT, chat("robot", max_tokens=20, lora=[{"id": 0, "scale": 0}]))
+        assert (text_of(answer), gateway.cuts_left()) == (TRAINED["robot"]["answer"], [])
