@@ -10,7 +10,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llama_gateway.config_values import READERS, adapter_name
+from llama_gateway.config_keys import read_keys
+from llama_gateway.config_values import READERS, adapter_name, check_name
 from llama_supervisor.environment import unquoted
 from llama_supervisor.errors import StartupError
 
@@ -87,16 +88,25 @@ class ModelSpec:
         if not self.adapter_sources.items() <= other.adapter_sources.items():
             return False
         own = ("aliases", "defaults", "max_tokens", "idle_timeout", "optional", "may_be_absent")
-        same = (*own, "adapters", "registered")
+        # The TOML file stays in its folder, but the main model may gain a table there.
+        same = (*own, "adapters", "registered", "folder")
         return replace(self, **{name: getattr(other, name) for name in same}) == other
 
     def mentions(self, placeholder: str) -> bool:
         return any(placeholder in text for text in (*self.command, *self.env.values()))
 
 
-def declared_models(arguments: Sequence[str], file: str | None) -> list[ModelSpec]:
-    """No file is read unless a setting names it, so a model folder can never start a command."""
-    specs = {spec.name: spec for spec in (load_config(file) if file else ())}
+@dataclass(frozen=True)
+class Config:
+    backends: Sequence[ModelSpec] = ()
+    keys: Mapping[str, str] = field(default_factory=dict, repr=False)  # API keys, by their names.
+
+
+def declared_models(
+    arguments: Sequence[str], backends: Sequence[ModelSpec] = ()
+) -> list[ModelSpec]:
+    """The main model, and then the others."""
+    specs = {spec.name: spec for spec in backends}
     main = specs.pop(MAIN, None) or ModelSpec(MAIN, may_be_absent=bool(specs))
     return [
         replace(main, is_default=True, arguments=(*arguments, *main.arguments)),
@@ -104,7 +114,8 @@ def declared_models(arguments: Sequence[str], file: str | None) -> list[ModelSpe
     ]
 
 
-def load_config(file: str) -> list[ModelSpec]:
+def load_config(file: str) -> Config:
+    """No file is read unless a setting names it, so a model folder can never start a command."""
     path = Path(file).expanduser().absolute()
     try:
         data = path.read_bytes()
@@ -112,8 +123,9 @@ def load_config(file: str) -> list[ModelSpec]:
         # TOML refuses the line ends and the final Ctrl-Z that some Windows tools write.
         document = tomllib.loads(re.sub(r"\r+\n?", "\n", text).rstrip("\x1a"))
         adapters = _adapters(document.pop("adapters", {}), path.parent)
+        keys = read_keys(document.pop("keys", {}), path.parent)
         tables = document.pop("backends", {})
-        if document or not isinstance(tables, dict) or not (tables or adapters):
+        if document or not isinstance(tables, dict) or not (tables or adapters or keys):
             found = f", not as {next(iter(document))!r}" if document else ""
             raise ValueError(f"declare each backend in a table such as [backends.speech]{found}")
         backends = [_backend(name, table, path.parent) for name, table in tables.items()]
@@ -129,14 +141,13 @@ def load_config(file: str) -> list[ModelSpec]:
     except ValueError as error:
         problem = str(error)
     else:
-        return backends
+        return Config(backends, keys)
     raise StartupError(f"LLAMA_GATEWAY_CONFIG names {path}, but {problem}.")
 
 
 def _backend(name: str, table: object, folder: Path) -> ModelSpec:
     where = f"in [backends.{name}]"
-    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,31}", name, re.ASCII):
-        raise ValueError(f"{where} the name must be up to 32 letters, digits or .-_")
+    check_name(name, where)
     if name == MAIN and isinstance(table, dict):
         return ModelSpec(name, folder, **_values(table, _MAIN_KEYS, where, "the main model"))
     kinds = [kind for kind in _KEYS if isinstance(table, dict) and kind in table]

@@ -136,6 +136,12 @@ def _scale(value: object) -> float:
     return float(text)
 
 
+def check_name(name: str, where: str) -> None:
+    """A table's name appears in logs and metrics."""
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,31}", name, re.ASCII):
+        raise ValueError(f"{where} the name must be up to 32 letters, digits or .-_")
+
+
 READERS: dict[str, Any] = {
     "source": _text,
     "scale": _scale,

@@ -20,9 +20,10 @@ from llama_gateway.http.accept import Acceptor
 from llama_gateway.http.descriptors import connection_limits
 from llama_gateway.http.listen import socket_folder
 from llama_gateway.loading.declarations import Declarations, read_declarations
+from llama_gateway.serving.hangup import watch_hangups
 from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
-from llama_gateway.serving.reload import apply
+from llama_gateway.serving.reload import apply, reload_when
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.logs import log_in_background
 from llama_gateway.telemetry.metrics import Metrics
@@ -64,6 +65,9 @@ async def _serve(
     registry = Registry(settings, machine, Metrics(lambda: log_writer.dropped), folder)
     read = partial(_read, arguments, settings)
     loading = asyncio.create_task(_load(registry, read, began))
+    asked_to_reload = asyncio.Event()
+    closed = asyncio.create_task(watch_hangups(asked_to_reload.set))
+    background: list[asyncio.Task[Any]] = [signalled, closed, loading]
     # Importing aiohttp takes as long as loading a small model, so the two run side by side.
     await asyncio.to_thread(import_module, "llama_gateway.http.app")
     from llama_gateway.http.app import App
@@ -73,29 +77,31 @@ async def _serve(
     app = App(registry, settings, limits.requests, tracer)
     http = HttpServer(app.handle, settings.client_timeout, limits.connections)
     acceptor = Acceptor(sockets, http)
-    endings: list[asyncio.Future[Any]] = [signalled, registry.failure]
+    endings: list[asyncio.Future[Any]] = [signalled, closed, registry.failure]
     try:
         await asyncio.wait([loading, *endings], return_when=asyncio.FIRST_COMPLETED)
         if loading.done():
             loading.result()
             app.start()
+            background.append(asyncio.create_task(reload_when(asked_to_reload, registry, read)))
             gc.freeze()  # Most of what exists now lives for ever, so collections can skip it.
             if registry.default:
                 _announce(registry.default, sockets[0], time.monotonic() - began)
             elif settings.multi_model:
                 log.info("Ready. SageMaker loads models with POST /models.")
             else:
-                log.info("Ready. Name one of these as 'model': %s.", ", ".join(registry.declared))
+                names = ", ".join(registry.declared) or "none yet"
+                log.info("Ready. A request's 'model' names one of these backends: %s.", names)
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
-        failure = None if signalled.done() else registry.failure.result()
+        failure = None if signalled.done() or closed.done() else registry.failure.result()
         await _drain(app, settings.drain_timeout, signals)
         if failure:
             raise failure
     finally:
-        signalled.cancel()
-        loading.cancel()
+        for task in background:
+            task.cancel()
         acceptor.close()
-        await asyncio.gather(loading, http.shutdown(0.1), return_exceptions=True)
+        await asyncio.gather(*background, http.shutdown(0.1), return_exceptions=True)
         await registry.close()
         if tracer:
             tracer.close()

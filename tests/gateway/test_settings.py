@@ -56,7 +56,7 @@ def test_a_bad_setting_is_named(name, value, words):
 )
 def test_the_file_is_read_as_editors_save_it(tmp_path, data):
     (file := tmp_path / "gateway.toml").write_bytes(data)
-    (backend,) = load_config(str(file))
+    (backend,) = load_config(str(file)).backends
     assert backend.command == ("serve", "--port", "{port}", "é")
     assert (backend.routes, backend.folder) == (("/v1/audio/speech",), tmp_path)
 
@@ -92,7 +92,7 @@ def test_a_mistake_in_the_file_is_named(tmp_path, text, words):
 @pytest.mark.parametrize(("text", "optional"), [("true", True), ('"true"', True), ("false", False)])
 def test_a_backend_can_be_optional(tmp_path, text, optional):
     (file := tmp_path / "gateway.toml").write_text(f"{SPEECH}optional = {text}")
-    assert load_config(str(file))[0].optional is optional
+    assert load_config(str(file)).backends[0].optional is optional
 
 
 @pytest.mark.parametrize("key", ["", " \n", "one\ntwo"])

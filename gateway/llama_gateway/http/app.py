@@ -10,7 +10,7 @@ from llama_gateway.errors import GatewayError, shutting_down, unavailable
 from llama_gateway.http import endpoints
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, REQUEST_ID, request_id, trace_headers
 from llama_gateway.http.endpoints import Context, Endpoint, Key
-from llama_gateway.http.keys import key_number, missing_key
+from llama_gateway.http.keys import identify, missing_key
 from llama_gateway.http.respond import ReaderStalledError, Responder
 from llama_gateway.routes import SAFE_METHODS, canonical_path
 from llama_gateway.serving.budget import Lease
@@ -127,11 +127,11 @@ class App:
     def _admit(self, endpoint: Endpoint, context: Context) -> None:
         """Raise, before any body is read, unless the gateway is serving and the key is right."""
         registry, http = self._registry, context.http
-        admin_key = self._settings.admin_key
-        key = key_number(http.headers, (*registry.keys, admin_key) if admin_key else registry.keys)
-        authorized = bool(key) or not registry.keys
-        label = endpoint.label or endpoints.label(context.path, registry)
-        context.request.arrive(label, key, authorized=authorized)
+        keys, named = registry.keys, registry.named_keys
+        key, name = identify(http.headers, keys, named, self._settings.admin_key)
+        authorized = bool(key) or not (keys or named)
+        route = endpoint.label or endpoints.label(context.path, registry)
+        context.request.arrive(route, key, name, authorized=authorized)
         # Until a model is planned, it is not known whether there is a key.
         knows_key = self._started or registry.models or endpoint.key is Key.NONE
         if not (endpoint.always_open and knows_key):

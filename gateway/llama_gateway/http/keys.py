@@ -3,7 +3,18 @@
 import hmac
 from collections.abc import Mapping, Sequence
 
+from llama_gateway.config_keys import ADMIN
 from llama_gateway.errors import GatewayError
+
+
+def identify(
+    headers: Mapping[str, str], keys: Sequence[str], named: Mapping[str, str], admin: str | None
+) -> tuple[int, str]:
+    """The number of the key that was given, and its name if it has one."""
+    if admin:
+        named = {ADMIN: admin, **named}
+    number = key_number(headers, [*named.values(), *keys] if named else keys)
+    return number, list(named)[number - 1] if 0 < number <= len(named) else ""
 
 
 def key_number(headers: Mapping[str, str], keys: Sequence[str]) -> int:

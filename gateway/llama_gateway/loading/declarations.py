@@ -4,11 +4,11 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from llama_gateway.config import MAIN, ModelSpec, declared_models
+from llama_gateway.config import MAIN, Config, ModelSpec, declared_models, load_config
 from llama_supervisor.errors import StartupError
 from llama_supervisor.flags.argv import is_flag, split_item
 from llama_supervisor.models.files import first_shard
@@ -27,6 +27,7 @@ _SUFFIX = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 class Declarations:
     backends: Sequence[ModelSpec]  # The main model comes first.
     folder: Sequence[ModelSpec] = ()
+    keys: Mapping[str, str] = field(default_factory=dict, repr=False)
 
     def amended(self, amendments: Mapping[str, Mapping[str, Any]]) -> "Declarations":
         def amend(specs: Sequence[ModelSpec]) -> list[ModelSpec]:
@@ -53,9 +54,10 @@ class Declarations:
 def read_declarations(arguments: Sequence[str], file: str | None) -> Declarations:
     """This reads the disk. Whether there is a main model is known only once it is resolved."""
     arguments, folder = _take_folder(arguments)
-    main, *others = declared_models(arguments, file)
+    config = load_config(file) if file else Config()
+    main, *others = declared_models(arguments, config.backends)
     if folder is None:
-        return Declarations([main, *others])
+        return Declarations([main, *others], keys=config.keys)
     found: dict[str, ModelSpec] = {}
     declared = {name for spec in (main, *others) for name in (spec.name, *spec.aliases)}
     for name, path in _models_in(folder):
@@ -66,8 +68,8 @@ def read_declarations(arguments: Sequence[str], file: str | None) -> Declaration
             found[name] = ModelSpec(name, model=str(path), aliases=aliases, on_demand=True)
     if not found:
         log.warning("%s holds no model to load on demand.", folder)
-    has_table = not main.runs_like(ModelSpec(MAIN, is_default=True, arguments=tuple(arguments)))
-    return Declarations([replace(main, may_be_absent=not has_table), *others], [*found.values()])
+    main = replace(main, may_be_absent=all(spec.name != MAIN for spec in config.backends))
+    return Declarations([main, *others], [*found.values()], config.keys)
 
 
 def _take_folder(arguments: Sequence[str]) -> tuple[Sequence[str], Path | None]:

@@ -63,6 +63,7 @@ class Scheduler:
         """The running requests stay on the old engine, so they take nothing of the next one."""
         for grant in self.running:
             self._meter.forget(grant)
+            grant.id_slot = None  # One that has not been sent yet goes to the next engine.
         self.handed_over.update(self.running)
         self.running, self._in_use = {}, 0
 

@@ -1,9 +1,10 @@
 """Which model a name or a route leads to. A catalog never changes: the registry makes a new one."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from llama_gateway.config import AdapterSpec, ModelSpec
+from llama_gateway.loading.plan import declared_routes
 from llama_gateway.routes import ROUTES, Route
 
 
@@ -32,6 +33,15 @@ class Catalog:
         self._folded = {alias.casefold(): name for alias, name in reversed(names)}
         adapters = [each for entry in entries for each in entry.spec.all_adapters.values()]
         self.adapters = {each.name.casefold(): each for each in adapters}
+
+    def updated(self, declared: Mapping[str, ModelSpec], ready: Mapping[str, Entry]) -> "Catalog":
+        """A declared model keeps its entry while it is stopped, so that its requests wait."""
+        entries = {name: each for name, each in self.entries.items() if name in declared}
+        entries |= ready
+        for name, spec in declared.items():
+            if spec.on_demand:  # Its entry is the same whether it is loaded or not.
+                entries[name] = Entry(spec, declared_routes(spec))
+        return Catalog([entries[name] for name in {**declared, **ready} if name in entries])
 
     def find(self, name: object) -> str | None:
         """The backend that a caller's text names. The text is only ever looked up."""

@@ -24,6 +24,7 @@ from llama_gateway.serving.types import Call, Events, Features, Reply
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.page import ModelSnapshot
+from llama_supervisor.errors import StartupError
 from llama_supervisor.process.supervisor import State
 
 
@@ -153,6 +154,15 @@ class Model:
         self.queue.pause()
         await self.replica.drain()
         await self.remove_replica(self.replica)
+
+    async def come_back(self) -> None:
+        """Start the old plan again, since what it made way for has failed."""
+        if self.is_making_way and not self.replica.trouble:
+            replica = self.add_replica(self.spec, self.plan)
+            with suppress(StartupError):  # The switch then reports its trouble.
+                await replica.start()
+            self.switch_to(replica)
+        self.is_making_way = False
 
     async def drain(self) -> None:
         self.state = ModelState.DRAINING

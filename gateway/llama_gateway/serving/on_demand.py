@@ -18,11 +18,11 @@ from llama_gateway.scheduling import refusals
 from llama_gateway.serving import eviction
 from llama_gateway.serving.budget import Budget, NeverFitsError, NoRoomError
 from llama_gateway.serving.model import Model
-from llama_gateway.serving.planner import Load, Planner, Resolved
+from llama_gateway.serving.planner import Load, Resolved
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
+from llama_gateway.serving.resolve_cache import ResolveCache
 from llama_supervisor.errors import StartupError
-from llama_supervisor.process import disk
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,6 @@ class Models(Protocol):
     """What loading on demand needs of the registry."""
 
     budget: Budget
-    planner: Planner
     declared: Mapping[str, ModelSpec]
     models: dict[str, Model]
     stopping: dict[asyncio.Task[None], Collection[Replica]]
@@ -53,12 +52,9 @@ class Models(Protocol):
 class _Demand:
     """What is kept of a declared model from one load to the next."""
 
-    waiters: dict[Request, asyncio.Future[Model]] = field(default_factory=dict)
+    waiters: dict[Request, asyncio.Future[Model | None]] = field(default_factory=dict)
     loading: asyncio.Task[None] | None = None
     idle_timer: asyncio.TimerHandle | None = None
-    # Finding the files takes longer than starting a small model, so the result is kept.
-    resolved: Resolved | None = None
-    files: tuple[disk.FileIdentity, ...] = ()
     error: GatewayError | None = None
     pause: float = 0  # A broken model must not evict others at every request.
     failed_at: float = 0
@@ -69,8 +65,9 @@ class _Demand:
 
 
 class OnDemand:
-    def __init__(self, registry: Models, queue_size: int) -> None:
+    def __init__(self, registry: Models, cache: ResolveCache, queue_size: int) -> None:
         self._registry = registry
+        self._cache = cache
         self._queue_size = queue_size
         self._demands: dict[str, _Demand] = {}
         self._making_room = asyncio.Lock()
@@ -84,20 +81,27 @@ class OnDemand:
         """The requests that wait for a model to load."""
         return self._demands[name].waiters if name in self._demands else ()
 
-    async def wait_for(self, spec: ModelSpec, request: Request) -> Model:
-        """Return the loaded model, which the request then holds."""
+    async def wait_for(self, spec: ModelSpec, request: Request) -> Model | None:
+        """Return the loaded model, which the request then holds, or None if it has to ask again."""
         demand = self._demands.setdefault(spec.name, _Demand())
         if error := demand.failure:
             raise _anew(error)
         if len(demand.waiters) >= max(1, self._queue_size):
             raise refusals.queue_full(self._queue_size, _FIRST_PAUSE)
-        waiter: asyncio.Future[Model] = asyncio.get_running_loop().create_future()
+        waiter: asyncio.Future[Model | None] = asyncio.get_running_loop().create_future()
         demand.waiters[request] = waiter
         demand.loading = demand.loading or asyncio.create_task(self._serve(spec, demand))
         try:
             return await waiter
         finally:
             del demand.waiters[request]
+
+    async def loaded(self, names: Collection[str]) -> None:
+        """Wait until none of these is starting for a request."""
+        for name in names:
+            demand, model = self._demands.get(name), self._registry.models.get(name)
+            if demand and demand.loading and model:
+                await asyncio.wait([demand.loading])
 
     async def make_room(
         self,
@@ -140,13 +144,14 @@ class OnDemand:
             is_repeat = now - demand.failed_at < 2 * _LONGEST_PAUSE
             pause = min(_LONGEST_PAUSE, 2 * demand.pause) if is_repeat else 0
             demand.error, demand.pause, demand.failed_at = error, pause or _FIRST_PAUSE, now
-            demand.resolved = None
+            self._cache.forget(name)
         return error
 
     def start_afresh(self) -> None:
         """The declarations have changed, so forget what was learned under the earlier ones."""
+        self._cache.renew(self._registry.declared)
         for name, demand in list(self._demands.items()):
-            demand.resolved, demand.error, demand.pause = None, None, 0
+            demand.error, demand.pause = None, 0
             self._check_idle(name, demand)
             if name not in self._registry.declared and not demand.loading:
                 del self._demands[name]
@@ -155,52 +160,52 @@ class OnDemand:
         tasks = [each.loading for each in self._demands.values() if each.loading]
         for task in tasks:
             task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(self._cache.close(), *tasks, return_exceptions=True)
 
     async def _serve(self, spec: ModelSpec, demand: _Demand) -> None:
-        model, error = None, shutting_down()
+        model: Model | None = None
+        error: GatewayError | None = shutting_down()
         try:
-            model = await self._load(spec, demand)
+            model, error = await self._load(spec, demand), None
         except Exception as cause:  # Whatever it is, the waiting requests must get an answer.
-            error = self.failed(spec.name, cause)
+            error = self.failed(spec.name, cause) if self._is_current(spec) else None
         finally:
             demand.loading = None
             for request, waiter in demand.waiters.items():
-                if model and not waiter.done():
-                    model.hold(request)  # Held here, it cannot be evicted before they wake.
-                    waiter.set_result(model)
-                elif not waiter.done():
+                if waiter.done():
+                    continue
+                if error:
                     waiter.set_exception(_anew(error))
-        if model and model.spec is spec:  # A reload may have changed it while it loaded.
-            latest = self._registry.declared.get(spec.name)
-            if latest and latest.runs_like(spec):
-                model.spec = latest
-            else:
-                self._registry.evict(spec.name)
+                    continue
+                if model:
+                    model.hold(request)  # Held here, it cannot be evicted before they wake.
+                waiter.set_result(model)
         self._check_idle(spec.name, demand)
 
     async def _load(self, spec: ModelSpec, demand: _Demand) -> Model | None:
-        """Return None if every request has left before there was room."""
-        registry, resolved = self._registry, demand.resolved
-        changes = await asyncio.to_thread(disk.changes, demand.files)
-        if resolved is None or changes:
-            resolved = await registry.planner.resolve([spec])
-        load = registry.plan([spec], resolved)
-        registry.budget.check_capacity(spec.name, load.need)
+        """Return None if every request has left, or if a reload has changed the model."""
+        registry, name = self._registry, spec.name
+        load = registry.plan([spec], await self._cache.get(spec))
+        registry.budget.check_capacity(name, load.need)
         for task, replicas in list(registry.stopping.items()):
-            if spec.port and any(each.plan.name == spec.name for each in replicas):
+            if spec.port and any(each.plan.name == name for each in replicas):
                 await asyncio.wait([task])  # Its last process still has the port.
         await self.make_room(load.need, is_wanted=lambda: demand.waiters)
-        if not demand.waiters or registry.ready(spec.name):
-            return registry.ready(spec.name)
+        if not (demand.waiters and self._is_current(spec)) or name in registry.models:
+            return None
         await registry.start(load)
-        if (model := registry.ready(spec.name)) is None:
+        if (model := registry.ready(name)) is None:
             raise StartupError("It failed as soon as it had started.")
-        log.info("Loaded '%s' in %.2f s.", spec.name, model.load_seconds)
-        is_current = registry.declared.get(spec.name) is spec
-        demand.resolved = resolved if is_current else None
-        demand.files, demand.error = model.replica.files, None
+        if not self._is_current(spec):
+            registry.evict(name)
+            return None
+        log.info("Loaded '%s' in %.2f s.", name, model.load_seconds)
+        model.spec, demand.error = registry.declared[name], None
         return model
+
+    def _is_current(self, spec: ModelSpec) -> bool:
+        latest = self._registry.declared.get(spec.name)
+        return latest is not None and latest.runs_like(spec)
 
     def _check_idle(self, name: str, demand: _Demand) -> None:
         if demand.idle_timer:

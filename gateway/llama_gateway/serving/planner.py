@@ -21,10 +21,17 @@ from llama_gateway.serving.model import Model
 from llama_gateway.serving.surroundings import PROMPT_FOLDER
 from llama_supervisor.errors import StartupError
 from llama_supervisor.machine import Machine
+from llama_supervisor.models.types import ModelFiles
 from llama_supervisor.plan.estimate import HOST
 from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
 
 Resolved = dict[str, ResolvedEngine | StartupError]  # Only an optional model can be an error.
+
+OPTIONAL_SECONDS = 10.0
+
+
+class StillFetchingError(StartupError):
+    """An optional model's download was not waited for."""
 
 
 @dataclass(frozen=True)
@@ -60,13 +67,28 @@ class Planner:
     async def resolve(
         self, specs: Sequence[ModelSpec], optional: Sequence[ModelSpec] = ()
     ) -> Resolved:
-        """Find the models' files, which may take minutes. Those that are `optional` may fail."""
-        resolved = await self._resolve([spec for spec in specs if spec not in optional])
-        for spec in optional:
-            try:
-                resolved |= await self._resolve([spec])
-            except StartupError as error:
-                resolved[spec.name] = error
+        """Find the models' files, which may take minutes.
+
+        Those that are `optional` may fail, and do so if they take much longer than the others.
+        """
+        tasks = {spec.name: asyncio.create_task(self._resolve([spec])) for spec in optional}
+        try:
+            resolved = await self._resolve([spec for spec in specs if spec not in optional])
+            if tasks:
+                await asyncio.wait(tasks.values(), timeout=OPTIONAL_SECONDS)
+        finally:
+            for task in tasks.values():
+                task.cancel()
+            results = await asyncio.gather(*tasks.values(), return_exceptions=True)
+        for name, result in zip(tasks, results, strict=True):
+            if isinstance(result, asyncio.CancelledError):
+                resolved[name] = StillFetchingError("Its files are fetched in the background.")
+            elif isinstance(result, StartupError):
+                resolved[name] = result
+            elif isinstance(result, BaseException):
+                raise result
+            else:
+                resolved |= result
         return resolved
 
     def plan(
@@ -74,21 +96,25 @@ class Planner:
         specs: Sequence[ModelSpec],
         resolved: Resolved,
         leaving: Collection[object],
+        staying: Sequence[ModelPlan],
         on_demand: int,
     ) -> Load:
         """Size models for the memory that they have once the `leaving` replicas are gone.
 
-        `on_demand` is the number of models that are declared to load on demand.
+        `staying` are the other models that were loaded at start, and `on_demand` is the number
+        of those that are declared to load on demand.
         """
         engines = {name: it for name, it in resolved.items() if isinstance(it, ResolvedEngine)}
         failed = {name: it for name, it in resolved.items() if isinstance(it, StartupError)}
         found = [spec for spec in specs if spec.name not in failed]
         in_order = [engines[spec.name] for spec in found if spec.is_engine]
         capacity = self._budget.capacity(leaving)
-        room = share_of(self._machine.memory and capacity[HOST], in_order, on_demand)
+        later = on_demand + sum(isinstance(it, StillFetchingError) for it in failed.values())
+        room = share_of(self._machine.memory and capacity[HOST], in_order, later)
+        machine = _with_cores_for(in_order, staying, self._machine)
         taken = {name: size - capacity[name] for name, size in self._budget.gpus.items()}
         plans = plan_models(
-            found, in_order, self._machine, room, self._socket_path, self._prompt_folder, taken
+            found, in_order, machine, room, self._socket_path, self._prompt_folder, taken
         )
         plans += [unresolved_plan(spec) for spec in specs if spec.name in failed]
         keys = engines[MAIN].api_keys if MAIN in engines else None
@@ -113,3 +139,24 @@ class Planner:
             self._budget.gpus[gpu.name] = size
             gpus.append(replace(gpu, total=size, free=size))
         return replace(engine, binary=replace(engine.binary, gpus=tuple(gpus)))
+
+
+def model_paths(files: ModelFiles) -> list[Path]:
+    return [each.path for each in (files.model, files.projector, files.draft) if each]
+
+
+def _with_cores_for(
+    engines: Sequence[ResolvedEngine], staying: Sequence[ModelPlan], machine: Machine
+) -> Machine:
+    """They get the cores that are left, or their share by size if that is more.
+
+    A model that loads on demand gets all, since it is often the only one that is busy.
+    """
+    others = [plan for plan in staying if plan.threads]
+    if not (machine.cores and others) or any(engine.starts_often for engine in engines):
+        return machine
+    own = sum(each.files.model.size for each in engines if each.files.model)
+    files = [plan.engine.files.model for plan in others if plan.engine]
+    share = machine.cores * own // max(1, own + sum(each.size for each in files if each))
+    cores = max(1, share, machine.cores - sum(plan.threads for plan in others))
+    return replace(machine, cores=cores, cores_reason="its share of the cores")

@@ -29,9 +29,15 @@ class Recovery:
         self._failure = ""  # This says why the latest load failed, and is empty if it did not.
         self._task: asyncio.Task[None] | None = None
 
-    def start_in_background(self) -> None:
+    def start_in_background(self, problem: Exception | None) -> None:
         """Make an optional model's first start, for which nobody waits."""
-        self._task = asyncio.create_task(self._first_start())
+        model = self._model
+        model.switch_to(model.replica)
+        model.refuse_if_stopped()
+        if problem:  # Its files were not found.
+            model.replica.ask_to_be_replaced(problem)
+        else:
+            self._task = asyncio.create_task(self._first_start())
 
     def begin(self) -> None:
         trouble = self._model.replica.trouble

@@ -4,18 +4,18 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from llama_gateway.config import ModelSpec
 from llama_gateway.errors import GatewayError, shutting_down, unavailable
-from llama_gateway.loading.plan import SIDE_BY_SIDE, ModelPlan, declared_routes
+from llama_gateway.loading.plan import SIDE_BY_SIDE, ModelPlan
 from llama_gateway.loading.report import memory_report
 from llama_gateway.routes import Route
 from llama_gateway.serving.budget import Budget
-from llama_gateway.serving.catalog import Catalog, Entry
+from llama_gateway.serving.catalog import Catalog
 from llama_gateway.serving.cores import Cores
 from llama_gateway.serving.model import Model, ModelState
 from llama_gateway.serving.on_demand import OnDemand
@@ -24,6 +24,7 @@ from llama_gateway.serving.prompts.store import PromptStore
 from llama_gateway.serving.recovery import Recovery
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
+from llama_gateway.serving.resolve_cache import ResolveCache
 from llama_gateway.serving.surroundings import PROMPT_FOLDER
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry.metrics import Metrics
@@ -48,7 +49,7 @@ class Registry:
         metrics.prompt_bytes.set_function(lambda: self.store.size)
         self.metrics = metrics
         self.planner = Planner(settings.engine, machine, self.budget, socket_folder, self.ready)
-        self.on_demand = OnDemand(self, settings.queue_size)
+        self.on_demand = OnDemand(self, ResolveCache(self.planner), settings.queue_size)
         self.declared: Mapping[str, ModelSpec] = {}
         self.absent_main: ModelSpec | None = None  # The main model's settings, if it has no file.
         self.amendments: dict[str, dict[str, Any]] = {}
@@ -56,7 +57,8 @@ class Registry:
         self.stopping: dict[asyncio.Task[None], Collection[Replica]] = {}
         self.catalog = Catalog()
         self.default: Model | None = None  # It serves the routes that no other model declares.
-        self.keys: Sequence[str] = ()  # They still apply after their model is unloaded.
+        self.keys: Sequence[str] = ()  # The main model's. They still apply when it is unloaded.
+        self.named_keys: Mapping[str, str] = {}
         # This is set once a model that is not optional has spent its restarts.
         self.failure: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._settings = settings
@@ -118,10 +120,7 @@ class Registry:
         evicts nothing and is never evicted: if it does not fit, the budget's error is raised.
         """
         optional = [spec for spec in specs if spec.optional and spec.name not in self.models]
-        load = self.plan(specs, await self.planner.resolve(specs, optional))
-        if not any(spec.on_demand for spec in specs):
-            await self.on_demand.make_room(load.need, self.replicas_of(load.specs))
-        await asyncio.shield(await self.start(load))
+        await asyncio.shield(await self._load(specs, await self.planner.resolve(specs, optional)))
 
     async def amend(self, name: str, **fields: Any) -> None:
         """Change fields of a backend's spec, also for later reloads. Call it within `changing`.
@@ -142,12 +141,19 @@ class Registry:
         self.amendments[name] = self.amendments.get(name, {}) | fields
         self.declare(list({**self.declared, name: spec}.values()))
 
-    def plan(self, specs: Sequence[ModelSpec], resolved: Resolved) -> Load:
-        leaving = self.replicas_of([spec.name for spec in specs])
-        on_demand = sum(spec.on_demand for spec in self.declared.values())
-        if any(spec.on_demand and spec.name not in self.declared for spec in specs):
+    def plan(
+        self, specs: Sequence[ModelSpec], resolved: Resolved, after: Sequence[ModelSpec] = ()
+    ) -> Load:
+        """`after` is all that will be declared then, if that changes too."""
+        declared = {spec.name: spec for spec in after} or self.declared
+        going = {spec.name for spec in specs} | (self.declared.keys() - declared.keys())
+        going |= {name for name, spec in declared.items() if spec.on_demand}
+        others = [model for name, model in self.models.items() if name not in going]
+        staying = [model.plan for model in others if not model.spec.on_demand]
+        on_demand = sum(spec.on_demand for spec in declared.values())
+        if any(spec.on_demand and spec.name not in declared for spec in specs):
             on_demand = SIDE_BY_SIDE  # More of its kind are likely to follow.
-        return self.planner.plan(specs, resolved, leaving, on_demand)
+        return self.planner.plan(specs, resolved, self.replicas_of(going), staying, on_demand)
 
     def replicas_of(self, names: Collection[str]) -> list[Replica]:
         return [model.replica for name, model in self.models.items() if name in names]
@@ -162,6 +168,7 @@ class Registry:
         that loads on demand raises NoRoomError or NeverFitsError before its engine starts.
         """
         specs = load.specs
+        await self.on_demand.loaded(specs)
         if any(spec.on_demand for spec in specs.values()):
             self.budget.check(", ".join(specs), load.need, self.replicas_of(specs))
         elif load.plans:
@@ -178,7 +185,7 @@ class Registry:
         added = dict(self._add_replica(specs[plan.name], plan) for plan in load.plans)
         new = {m: each for m, each in added.items() if m in replaced or not _starts_alone(m.spec)}
         for model in added.keys() - new.keys():
-            self._start_optional(model, load.unresolved.get(model.name))
+            self._recoveries[model].start_in_background(load.unresolved.get(model.name))
         on_planned()
         try:
             await asyncio.gather(*(model.make_way() for model in in_the_way))
@@ -186,7 +193,7 @@ class Registry:
         except BaseException as error:
             await asyncio.gather(*(self._retire(*each) for each in added.items()))
             if isinstance(error, StartupError):
-                await asyncio.gather(*map(self._restore, in_the_way))
+                await asyncio.gather(*(model.come_back() for model in in_the_way))
             raise
         for model in new:
             model.spec = specs[model.name]
@@ -217,15 +224,22 @@ class Registry:
     async def snapshots(self) -> list[ModelSnapshot]:
         return await asyncio.gather(*(model.snapshot() for model in self.models.values()))
 
+    async def _load(self, specs: Sequence[ModelSpec], resolved: Resolved) -> asyncio.Task[None]:
+        load = self.plan(specs, resolved)
+        if all(spec.name in self.declared or not spec.on_demand for spec in specs):
+            await self.on_demand.make_room(load.need, self.replicas_of(load.specs))
+        return await self.start(load)
+
     async def _wait_for(self, spec: ModelSpec, request: Request) -> Model | None:
         began = time.monotonic()
         try:
             async with asyncio.timeout(request.deadline and request.deadline - began):
-                if spec.on_demand:
+                loading = self.models.get(spec.name)
+                if spec.on_demand and (loading is None or loading.spec.on_demand):
                     return await self.on_demand.wait_for(spec, request)
                 if not self._changing.locked():
                     raise unavailable("backend_unavailable", f"Backend '{spec.name}' is down.")
-                await self._changed.wait()  # A reload has stopped it to make room.
+                await self._changed.wait()  # A reload is loading it, or has stopped it for room.
                 return None
         except TimeoutError:
             message = f"The model '{spec.name}' was not loaded by the deadline. Retry shortly."
@@ -247,27 +261,12 @@ class Registry:
         self._recoveries[new] = Recovery(new, lambda: self._recover(new))
         return new, new.replica
 
-    def _start_optional(self, model: Model, problem: Exception | None) -> None:
-        model.switch_to(model.replica)
-        model.refuse_if_stopped()
-        if problem:
-            model.replica.ask_to_be_replaced(problem)
-        else:
-            self._recoveries[model].start_in_background()
-
     async def _recover(self, model: Model) -> None:
+        spec = model.spec
+        resolved = await self.planner.resolve([spec])  # A download must not hold up a reload.
         async with self.changing():
-            if model.replica.trouble:
-                await self.load([model.spec])
-
-    async def _restore(self, model: Model) -> None:
-        """Start a model's old plan again, since what it stopped for has failed."""
-        if model.is_making_way and not model.replica.trouble:
-            replica = model.add_replica(model.spec, model.plan)
-            with suppress(StartupError):  # The switch then reports its trouble.
-                await replica.start()
-            model.switch_to(replica)
-        model.is_making_way = False
+            if model.replica.trouble and model.spec.runs_like(spec):
+                await self._load([model.spec], resolved)
 
     def _in_background(
         self, stopping: Coroutine[None, None, None], replicas: Collection[Replica]
@@ -305,16 +304,8 @@ class Registry:
             self.metrics.forget(model.name)
 
     def _index(self) -> None:
-        entries: list[Entry | None] = []
-        for name in {**self.declared, **self.models}:
-            spec = self.declared.get(name)
-            if spec and spec.on_demand:  # Its entry is the same whether it is loaded or not.
-                entries.append(Entry(spec, declared_routes(spec)))
-            elif model := self.ready(name):
-                entries.append(model.entry)
-            elif spec:
-                entries.append(self.catalog.entries.get(name))
-        self.catalog = Catalog(list(filter(None, entries)))
+        ready = {name: model.entry for name, model in self.models.items() if self.ready(name)}
+        self.catalog = self.catalog.updated(self.declared, ready)
         self.default = self.ready(self.catalog.default)
 
     def _on_trouble(self, model: Model, trouble: Exception) -> None:

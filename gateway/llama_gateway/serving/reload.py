@@ -11,19 +11,39 @@ from collections.abc import Callable, Sequence
 from llama_gateway.config import MAIN, ModelSpec
 from llama_gateway.loading.declarations import Declarations
 from llama_gateway.serving.model import Model
-from llama_gateway.serving.planner import Load, Resolved
+from llama_gateway.serving.planner import Load, Resolved, model_paths
 from llama_gateway.serving.registry import Registry
 from llama_supervisor.errors import StartupError
-from llama_supervisor.models.types import ModelFiles
 from llama_supervisor.plan.types import ResolvedEngine
 
 log = logging.getLogger(__name__)
+
+
+async def reload_when(
+    asked: asyncio.Event, registry: Registry, read: Callable[[], Declarations]
+) -> None:
+    """This runs for ever. Signals that come during a reload lead to one more."""
+    failed, done = map(registry.metrics.reloads.labels, ("failed", "ok"))
+    while await asked.wait():
+        asked.clear()
+        log.info("Reloading.")
+        try:
+            await apply(registry, await asyncio.to_thread(read))
+        except Exception as error:  # Whatever it is, the models that serve must go on.
+            is_bug = not isinstance(error, StartupError | OSError)
+            log.error("The reload failed, so nothing has changed. %s", error, exc_info=is_bug)
+            failed.inc()
+        else:
+            log.info("Reloaded. The backends are: %s.", ", ".join(registry.catalog.entries))
+            done.inc()
 
 
 async def apply(
     registry: Registry, declared: Declarations, on_planned: Callable[[], None] = lambda: None
 ) -> None:
     async with registry.changing():
+        if not (registry.declared or registry.models):  # /metrics is served while models load.
+            registry.named_keys = declared.keys
         specs, resolved = await _resolve(registry, declared.amended(registry.amendments))
         changed = [
             each for each in specs if _differs(registry.models.get(each.name), each, resolved)
@@ -31,14 +51,14 @@ async def apply(
         starting = [spec for spec in changed if not spec.on_demand]
         removed = _removed(registry, specs)
         leaving = registry.replicas_of([spec.name for spec in (*starting, *removed)])
-        on_demand = sum(spec.on_demand for spec in specs)
-        load = registry.planner.plan(starting, resolved, leaving, on_demand)
+        load = registry.plan(starting, resolved, specs)
         # The start only warns, since an estimate can be too high. Now others could be harmed.
         if registry.models and not load.need <= sum((r.plan.need for r in leaving), Counter[str]()):
             registry.budget.check_capacity(", ".join(load.specs), load.need, leaving)
         await _start(registry, load, removed, on_planned)
         registry.declare(specs)
         registry.absent_main = None if MAIN in registry.declared else declared.backends[0]
+        registry.named_keys = declared.keys
         for spec in removed:
             if spec.name in registry.models:
                 registry.evict(spec.name)
@@ -74,11 +94,7 @@ def _differs(model: Model | None, spec: ModelSpec, resolved: Resolved) -> bool:
     if not (isinstance(found, ResolvedEngine) and running):
         return False
     has_adapters = set(found.adapters) <= set(running.adapters)
-    return _paths(found.files) != _paths(running.files) or not has_adapters
-
-
-def _paths(files: ModelFiles) -> list[object]:
-    return [each and each.path for each in (files.model, files.projector, files.draft)]
+    return model_paths(found.files) != model_paths(running.files) or not has_adapters
 
 
 def _removed(registry: Registry, specs: Sequence[ModelSpec]) -> list[ModelSpec]:
@@ -117,7 +133,9 @@ async def _replace_or_unload(registry: Registry, spec: ModelSpec, resolved: Reso
     old = model.replica
     try:
         if spec.name in resolved or not spec.is_engine:
-            await registry.start(registry.plan([spec], resolved))
+            load = registry.plan([spec], resolved)
+            registry.budget.check(spec.name, load.need)
+            await registry.start(load)
     except StartupError as error:
         log.info("Backend '%s' is unloaded instead of replaced. %s", spec.name, error)
     if registry.ready(spec.name) is model and model.replica is old:

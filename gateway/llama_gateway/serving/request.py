@@ -54,9 +54,10 @@ class Request:
     def on_end(self, callback: Callable[["Request"], None]) -> None:
         self._on_end.append(callback)
 
-    def arrive(self, route: str, key: int, *, authorized: bool) -> None:
+    def arrive(self, route: str, key: int, key_name: str = "", *, authorized: bool) -> None:
         """`route` becomes a metric label, so it must not be a caller's text."""
         self.record.route, self.key, self.authorized = route, key, authorized
+        self.record.key_name = key_name
 
     def allow(self, seconds: float | None) -> None:
         self.deadline = seconds and self.began + seconds
@@ -135,6 +136,7 @@ class Request:
     def item(self) -> Iterator["Request"]:
         """One item of this request. Its memory is released, and its counts added, when it ends."""
         record = RequestRecord(self.record.id, self.record.method, "/invocations")
+        record.key_name = self.record.key_name
         if self._batch:
             self._batch.begun += 1
             record.id += f"/{self._batch.begun}"

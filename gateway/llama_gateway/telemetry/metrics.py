@@ -48,6 +48,9 @@ class Metrics:
         self.prompt = counter("prompt_tokens", "Prompt tokens, cached ones too.", "backend")
         self.cached = counter("cached_tokens", "Prompt tokens found in a cache.", "backend")
         self.generated = counter("generation_tokens", "Generated tokens.", "backend")
+        self.key_tokens = counter(
+            "key_tokens", "Tokens of the callers who have a named key.", "backend", "key", "kind"
+        )
         self.refusals = counter("refusals", "Requests turned away for load.", "backend", "reason")
         self.cancellations = counter("cancellations", "Callers who left early.", "backend")
         self.replays = counter("replays", "Requests sent again.", "backend", "reason")
@@ -60,6 +63,7 @@ class Metrics:
             "llama_gateway_prompt_store_bytes", "The size of saved prompts.", registry=registry
         )
         self.loads = counter("loads", "Loads and replacements of a backend.", "backend")
+        self.reloads = counter("reloads", "Reloads after SIGHUP.", "outcome")
         self.startup = Gauge(
             "llama_gateway_startup_seconds",
             "The length of each phase of the start.",
@@ -84,7 +88,7 @@ class Metrics:
         """Drop the series of a model that was unloaded."""
         self.of.cache_clear()
         for series in vars(self).values():
-            if isinstance(series, Counter | Histogram) and series is not self.duration:
+            if isinstance(series, Counter | Histogram) and "backend" in series._labelnames:
                 series.remove_by_labels({"backend": backend})
 
     def record(self, request: RequestRecord) -> None:
@@ -112,6 +116,10 @@ class Metrics:
             self.of(self.prompt, backend).inc(request.prompt_tokens)
             self.of(self.cached, backend).inc(request.cached_tokens)
             self.of(self.generated, backend).inc(request.generated_tokens)
+            if key := request.key_name:
+                self.of(self.key_tokens, backend, key, "prompt").inc(request.prompt_tokens)
+                self.of(self.key_tokens, backend, key, "cached").inc(request.cached_tokens)
+                self.of(self.key_tokens, backend, key, "generation").inc(request.generated_tokens)
 
 
 def _labelled(series: Any, *labels: str) -> Any:

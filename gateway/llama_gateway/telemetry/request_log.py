@@ -26,6 +26,7 @@ class RequestRecord:
     path: str = ""  # This is the caller's text, still percent-encoded and without its query.
     backend: str = NO_BACKEND
     adapter: str = ""
+    key_name: str = ""  # The operator gave the caller's key this name.
     status: int = 0
     outcome: str = ""  # This is "ok", or the code of what went wrong.
     seconds: float = 0
@@ -71,6 +72,8 @@ def log_request(record: RequestRecord) -> None:
         "generated_tokens": record.generated_tokens,
         "crashes": record.crashes,
     }
+    if record.key_name:
+        fields["key"] = record.key_name
     if record.route == "other":
         fields["path"] = quote(record.path, safe="/%:", errors="replace")[:_LONGEST_PATH]
     if record.trace_id:

@@ -19,7 +19,7 @@ _REFUSED = {
     "Remove it, and end TLS in front of the gateway, as SageMaker does",
     ("--models-dir", "--models-preset", "--models-max", "--models-autoload"): "it belongs to "
     "llama-server's router mode, which is healthy without a model. Remove it. --model-dir names "
-    "the model's folder, and LLAMA_GATEWAY_CONFIG adds more models",
+    "the model's folder, and --models-dir on the command line serves a folder of models",
     ("--help", "--version", "--license", "--list-devices", "--cache-list", "--completion-bash"): (
         "it makes llama-server print and exit. Remove it, or run llama-server itself"
     ),

@@ -130,6 +130,7 @@ def _gpu_layers(engine: ResolvedEngine) -> list[Choice]:
 def _fit(engine: ResolvedEngine, sizing: Sequence[Choice]) -> list[Choice]:
     """--fit loads the model twice, and on a CPU all it can do is shorten an unset context."""
     fixed = engine.flags.number("--ctx-size") or any(each.flag == "--ctx-size" for each in sizing)
+    fixed = fixed or (engine.starts_often and is_sized(engine))  # Sizing found that it all fits.
     if engine.binary.cpu_only and fixed and not engine.flags.on("--rpc"):
         return [Choice("--fit", ("off",), "nothing is left to fit, so the start is quicker")]
     return []

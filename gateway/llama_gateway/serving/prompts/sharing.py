@@ -31,6 +31,7 @@ _MOST_MISSES = 3  # After this many restores in a row that did not help, copying
 # These flags cannot change what a slot holds, so a saved prompt outlives a change of them.
 _IRRELEVANT = {"--host", "--alias", "--api-key", "--threads", "--threads-http", "--cache-ram"}
 _IRRELEVANT |= {"--parallel", "--batch-size", "--ctx-size", "--ctx-checkpoints", "--fit-target"}
+_IRRELEVANT |= {"--no-warmup", "--fit"}
 
 
 @dataclass(slots=True)

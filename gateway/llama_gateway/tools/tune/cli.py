@@ -128,7 +128,7 @@ def _end_on_signals(timeout: asyncio.Timeout, notes: list[str]) -> None:
 
 def main(argv: Sequence[str]) -> int:
     options, arguments = _parse(argv)
-    specs = engine_specs(declared_models(arguments, None))
+    specs = engine_specs(declared_models(arguments))
     [engine] = resolve_engines(specs, load_settings(os.environ).engine)  # Downloads come first.
     console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     try:

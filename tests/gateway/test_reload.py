@@ -1,0 +1,163 @@
+"""SIGHUP and keys, on one gateway whose engines are fakes."""
+
+import os
+import pty
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.fake_engine import chat, cue_file, gateway_on_fake
+from tests.support.gateway import COMMAND, Gateway, clean_environ, free_port, wait_for
+from tests.support.real_models import chat_model
+from tests.support.streams import finish
+
+CHAT = "/v1/chat/completions"
+KEYS = '[keys.team]\nkey_file = "team.key"\n'
+TEAM, ADMIN = {"X-Api-Key": "team-secret"}, {"Authorization": "Bearer admin-secret"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reload")
+    (folder / "models").mkdir()
+    (folder / "team.key").write_text("team-secret\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def gateway(folder):
+    env = {"LLAMA_GATEWAY_ADMIN_KEY": "admin-secret", "LLAMA_GATEWAY_MEMORY": "2GiB"}
+    arguments = ("--models-dir", folder / "models", "--alias", "first", "--cache-ram", 0)
+    with gateway_on_fake(folder, *arguments, "-c", 512, env=env, config=KEYS) as running:
+        yield running
+
+
+def reload(gateway, folder, config=""):
+    """Returns whether the reload succeeded."""
+    before = gateway.log
+    (folder / "gateway.toml").write_text(KEYS + config)
+    gateway.process.send_signal(signal.SIGHUP)
+
+    def outcome():
+        assert gateway.ping() == 200
+        news = gateway.log[len(before) :]
+        return ("Reloaded." in news or "The reload failed" in news) and news
+
+    return "Reloaded." in wait_for(outcome, "the reload")
+
+
+def ask(gateway, model="", key=TEAM):
+    answer = gateway.post(CHAT, chat("any") | {"model": model}, key)
+    return answer.json().get("model") or (answer.status, answer.json()["error"]["code"])
+
+
+def states(gateway):
+    return {each["id"]: each["state"] for each in gateway.get("/v1/models", TEAM).json()["data"]}
+
+
+def test_a_named_key_is_required_logged_and_counted(gateway):
+    assert ask(gateway, key={}) == (401, "invalid_api_key")
+    assert [gateway.get(path).status for path in ("/v1/models", "/slots", "/")] == [401] * 3
+    assert ask(gateway) == ask(gateway, key=ADMIN) == "first"
+    page = gateway.get("/metrics", TEAM).body.decode()
+    assert 'key_tokens_total{backend="main",key="team",kind="generation"} 3.0' in page
+    wait_for(lambda: '"key":"team"' in gateway.log and '"key":"admin"' in gateway.log, "the log")
+    assert "-secret" not in page + gateway.log
+
+
+@pytest.mark.parametrize(
+    ("path", "route"),
+    [("/props", ""), ("//x/../lora-adapters/", ""), ("/slots/0", ""), ("/invocations", "/props")],
+)
+def test_only_the_admin_key_changes_state(gateway, path, route):
+    headers = {"X-Amzn-SageMaker-Custom-Attributes": f"route={route}"}
+    assert gateway.post(path, {}, headers).status == 401
+    assert gateway.post(path, {}, headers | TEAM).status == 403
+    assert gateway.post("/props", {}, ADMIN).status == 200
+
+
+def test_keys_defaults_and_the_folder_change_without_a_restart(gateway, folder):
+    engine = gateway.engine()
+    (folder / "team.key").write_text("new-secret")
+    (folder / "models" / "added.gguf").symlink_to(chat_model())
+    assert reload(gateway, folder, '[backends.main]\naliases = ["nick"]')
+    assert ask(gateway) == (401, "invalid_api_key")
+    assert ask(gateway, "added", {"X-Api-Key": "new-secret"}) == "added"
+    added = gateway.engine("added")
+
+    (folder / "team.key").write_text("team-secret")
+    (folder / "models" / "added.gguf").unlink()
+    assert reload(gateway, folder)
+    wait_for(lambda: not added.is_running(), "the removed model to stop")
+    assert (states(gateway), gateway.engine()) == ({"first": "ready"}, engine)
+
+
+def test_a_bad_file_or_engine_changes_nothing(gateway, folder):
+    engine = gateway.engine()
+    cue_file(folder, "broken", "bad").write_text("unknown architecture")
+    assert not reload(gateway, folder, "[backends.main")
+    assert not reload(gateway, folder, '[backends.main]\narguments = "--alias bad"')
+    assert "not valid TOML" in gateway.log and "unknown architecture" in gateway.log
+    assert (ask(gateway), gateway.engine()) == ("first", engine)
+
+
+def test_a_broken_or_oversized_model_harms_no_other(gateway, folder):
+    cue_file(folder, "broken", "crashes").write_text("the weights are gone")
+    table = f"[backends.%s]\nmodel = '{chat_model()}'\nload = 'demand'\narguments = '-c %d'\n"
+    assert reload(gateway, folder, table % ("crashes", 512) + table % ("huge", 500_000))
+    assert ask(gateway, "crashes") == ask(gateway, "crashes") == (500, "model_failed")
+    assert ask(gateway, "huge") == (507, "model_too_large")
+    assert states(gateway) == {"first": "ready", "crashes": "failed", "huge": "failed"}
+    assert (ask(gateway), gateway.ping()) == ("first", 200)
+
+
+def test_a_stream_ends_on_the_old_engine_while_the_new_one_serves(gateway, folder, tmp_path):
+    old, body = gateway.engine(), chat("long", stream=True, gate=str(tmp_path / "gate"), at=1)
+    connection = gateway.send("POST", CHAT, body, TEAM)
+    response = connection.getresponse()
+    assert reload(gateway, folder, '[backends.main]\narguments = "--alias second -np 1"')
+    assert (ask(gateway), old.is_running()) == ("second", True)
+    (tmp_path / "gate").touch()
+    assert finish(connection, response).whole
+    wait_for(lambda: not old.is_running(), "the old engine to stop")
+
+
+def test_requests_wait_where_both_engines_do_not_fit(gateway, folder):
+    old, loading = gateway.engine(), cue_file(folder, "loading", "large")
+    loading.touch()
+    with ThreadPoolExecutor() as pool:
+        config = '[backends.main]\narguments = "--alias large -c 45000"'
+        reloading = pool.submit(reload, gateway, folder, config)
+        wait_for(lambda: not old.is_running() or reloading.done(), "the old engine to make way")
+        asking = pool.submit(ask, gateway)
+        waiting = b'queue_depth{backend="main"} 1'
+        wait_for(lambda: waiting in gateway.get("/metrics", TEAM).body, "the request to wait")
+        loading.unlink()
+        assert (reloading.result(), asking.result()) == (True, "large")
+
+
+def test_on_a_terminal_sighup_reloads_until_that_is_closed(tmp_path):
+    """The gateway has no model at all: its one backend is a URL that is never called."""
+    port, (master, slave) = free_port(), pty.openpty()
+    config, log = tmp_path / "gateway.toml", tmp_path / "log"
+    config.write_text(f"[backends.speech]\nurl = 'http://127.0.0.1:{port}'\nroutes = ['/say']")
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            ["setsid", "--ctty", COMMAND, "serve", "--host", "127.0.0.1", "--port", str(port)],
+            env=clean_environ(LLAMA_GATEWAY_CONFIG=str(config)),
+            stdin=slave,
+            stdout=output,
+            stderr=output,
+        )
+    try:
+        gateway = Gateway(process, port, log)
+        gateway.wait_ready()
+        process.send_signal(signal.SIGHUP)
+        wait_for(lambda: "Reloaded." in gateway.log, "the reload")
+        os.close(master)
+        assert process.wait(60) == 0 and "Stopping." in gateway.log
+    finally:
+        os.close(slave)
+        process.kill()
