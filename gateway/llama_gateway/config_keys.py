@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 from llama_gateway.config_values import check_name
+from llama_supervisor.environment import unquoted
 
 ADMIN = "admin"  # This is the name of LLAMA_GATEWAY_ADMIN_KEY.
 
@@ -26,7 +27,7 @@ def read_keys(tables: object, folder: Path) -> dict[str, str]:
 def _key(table: object, where: str, folder: Path) -> str:
     match table:
         case {"key_env": str(variable), **others} if not others:
-            key, source = os.environ.get(variable.strip(), ""), "key_env's variable"
+            key, source = unquoted(os.environ.get(variable.strip(), "")), "key_env's variable"
         case {"key_file": str(file), **others} if not others:
             key, source = _read(folder / Path(file).expanduser(), where), "key_file"
         case _:

@@ -128,7 +128,7 @@ def test_requests_wait_where_both_engines_do_not_fit(gateway, folder):
     old, loading = gateway.engine(), cue_file(folder, "loading", "large")
     loading.touch()
     with ThreadPoolExecutor() as pool:
-        config = '[backends.main]\narguments = "--alias large -c 45000"'
+        config = '[backends.main]\narguments = "--alias large -c 50000"'
         reloading = pool.submit(reload, gateway, folder, config)
         wait_for(lambda: not old.is_running() or reloading.done(), "the old engine to make way")
         asking = pool.submit(ask, gateway)
