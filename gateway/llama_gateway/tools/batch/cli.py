@@ -69,9 +69,9 @@ async def _run(options: argparse.Namespace, source: Source, results: Results, ta
 
     async with remote.connect(options) as server:
         slots = await _count_slots(server, options.patience)
-        sender = Sender(server, source, options.patience)
         # One request more than there are slots waits in the gateway, ready for the next free one.
         at_once = min(options.concurrency or slots + 1, results.total - results.kept)
+        sender = Sender(server, source, at_once, options.patience)
         left = f"{results.total - results.kept:,} {source.unit}"
         log.info("Sending %s to %s, %d at a time.", left, server.name, at_once)
         workers = [asyncio.create_task(work()) for _ in range(at_once)]

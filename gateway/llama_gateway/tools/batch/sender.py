@@ -9,6 +9,7 @@ from itertools import count
 import orjson
 
 from llama_gateway.tools.batch.source import Line, Source
+from llama_gateway.tools.batch.window import Window
 from llama_gateway.tools.remote import Answer, NoAnswerError, Remote
 from llama_supervisor.errors import StartupError
 
@@ -30,11 +31,12 @@ _STATUS_OF_TYPE = {
 
 
 class Sender:
-    def __init__(self, remote: Remote, source: Source, patience: float) -> None:
+    def __init__(self, remote: Remote, source: Source, at_once: int, patience: float) -> None:
         self.retries = 0
         self.waiting_for = ""  # This says why records are held up, while they are.
         self._remote = remote
         self._source = source
+        self._window = Window(at_once)
         self._patience = patience
         self._last_result = 0.0
 
@@ -46,9 +48,15 @@ class Sender:
             return _failure(f"Cannot read {error.filename}: {error.strerror}.")
         faults, refused_since = 0, 0.0
         for tried in count():
-            answer = await self._call(body, content_type)
-            status, line = self._read(answer)
-            faults += status in _FAULTS
+            async with self._window.turn() as size:
+                answer = await self._call(body, content_type)
+                status, line = self._read(answer)
+                if status == 504:
+                    self._window.timed_out(size)
+                elif status == 200:
+                    self._window.succeeded()
+            # A timeout counts against a record only if it had the server to itself.
+            faults += status in _FAULTS and (status != 504 or size == 1)
             if status in _BUSY:
                 refused_since = refused_since or time.monotonic()
                 if self._is_out_of_patience(refused_since, message_of(line)):

@@ -1,9 +1,11 @@
 import gzip
+import itertools
 import json
 import random
 import signal
 import threading
 from collections import Counter
+from unittest import mock
 
 import pypdfium2
 import pytest
@@ -11,6 +13,7 @@ from PIL import Image
 
 from llama_gateway.api.body import upload
 from llama_gateway.tools.batch import cli, scans, sender
+from llama_gateway.tools.batch.window import Window
 from llama_supervisor.errors import StartupError
 from tests.gateway.tools.batch.stand_in import echo, read_lines, running_stand_in, start
 from tests.support import pdfs, pictures
@@ -133,7 +136,7 @@ def test_only_passing_failures_are_retried(run, server, output, capsys):
     script = {
         "busy": [(429, {}), (200, error("rate_limit_error")), (503, {}), (None, None)] * 2,
         "flaky": [(502, {}), (200, error("server_error"))],
-        "broken": [(200, error("timeout_error"))] * 3,
+        "broken": [(200, error("server_error"))] * 3,
         "wrong": [(200, error("invalid_request_error"))],
     }
     server.answer = lambda body: (script[json.loads(body)["prompt"]] or [echo(body)]).pop()
@@ -144,6 +147,26 @@ def test_only_passing_failures_are_retried(run, server, output, capsys):
     assert run(list(script)) == 0
     assert sent(server) == ["broken", "wrong"]
     assert texts(output) == ["BUSY", "FLAKY", "BROKEN", "WRONG"]
+
+
+def test_calls_that_time_out_together_are_run_fewer_at_a_time(run, server, output):
+    together = {8: threading.Barrier(8, timeout=60), 12: threading.Barrier(4, timeout=60)}
+    calls = itertools.count(1)
+
+    def time_out_unless_few(body):
+        number = next(calls)
+        if number <= 12:
+            together[8 if number <= 8 else 12].wait()
+        is_late = number <= 12 or b"endless" in body
+        return (504, {}) if is_late else echo(body)
+
+    server.answer = time_out_unless_few
+    sizes = []
+    timed_out = Window.timed_out
+    with mock.patch.object(Window, "timed_out", lambda w, n: sizes.append(n) or timed_out(w, n)):
+        assert run([*"abcdefg", "endless"], "--concurrency", "8") == 1
+    assert sizes == [8] * 8 + [4] * 4 + [2, 1, 1, 1]
+    assert texts(output) == [*"ABCDEFG", None]
 
 
 @pytest.mark.parametrize(("status", "message"), [(503, "No record was answered"), (404, "404")])
