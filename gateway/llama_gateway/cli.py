@@ -159,5 +159,6 @@ _COMMANDS: dict[str, Callable[[list[str]], int]] = {
     "bench": _tool("load"),
     "batch": _tool("batch"),
     "status": _tool("status"),
+    "cache": _tool("cache"),
     "sagemaker": _tool("sagemaker"),
 }

@@ -10,6 +10,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from llama_supervisor import leases
 from llama_supervisor.errors import StartupError
 from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
 from llama_supervisor.process.exits import explain_exit
@@ -19,6 +20,7 @@ from llama_supervisor.process.lifetime import signal_group, start_process
 async def resolve_in_child(specs: Sequence[EngineSpec], binary: str | None) -> list[ResolvedEngine]:
     if not specs:
         return []
+    lease = await asyncio.to_thread(leases.hold)
     # The working directory may be a model folder, and -P keeps its code from being imported.
     worker = await start_process(
         *(sys.executable, "-P", "-m", "llama_gateway.loading.worker"),
@@ -26,7 +28,7 @@ async def resolve_in_child(specs: Sequence[EngineSpec], binary: str | None) -> l
         stdout=asyncio.subprocess.PIPE,
     )
     try:
-        output, _ = await worker.communicate(pickle.dumps((specs, binary)))
+        output, _ = await worker.communicate(pickle.dumps((lease, specs, binary)))
     except asyncio.CancelledError:
         signal_group(worker.pid, signal.SIGKILL)
         await worker.wait()

@@ -5,6 +5,7 @@ import pickle
 import sys
 
 from llama_gateway.telemetry.logs import configure_logging, log_in_background
+from llama_supervisor import leases
 from llama_supervisor.errors import StartupError
 from llama_supervisor.plan.resolve import resolve_engines
 
@@ -14,9 +15,11 @@ def main() -> None:
     os.dup2(2, 1)  # Whatever a library prints goes to the log, and not into the result.
     configure_logging()
     log_writer = log_in_background()
+    lease, *arguments = pickle.load(sys.stdin.buffer)
+    leases.share(lease)
     result: object
     try:
-        result = resolve_engines(*pickle.load(sys.stdin.buffer))
+        result = resolve_engines(*arguments)
     except StartupError as error:
         result = StartupError(str(error))
     with result_pipe:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from llama_gateway.config import MAIN, ModelSpec
 from llama_gateway.loading.declarations import Declarations
+from llama_gateway.loading.later import hold_for_later
 from llama_gateway.serving.model import Model
 from llama_gateway.serving.planner import Load, Resolved, model_paths
 from llama_gateway.serving.registry import Registry
@@ -45,6 +46,7 @@ async def apply(
         if not (registry.declared or registry.models):  # /metrics is served while models load.
             registry.named_keys = declared.keys
         specs, resolved = await _resolve(registry, declared.amended(registry.amendments))
+        await asyncio.to_thread(hold_for_later, specs)
         changed = [
             each for each in specs if _differs(registry.models.get(each.name), each, resolved)
         ]

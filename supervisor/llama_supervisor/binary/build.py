@@ -10,6 +10,7 @@ import time
 from collections import deque
 from pathlib import Path
 
+from llama_supervisor import leases
 from llama_supervisor.binary.find import ESTIMATOR, NAME, built_engine_path
 from llama_supervisor.binary.gpu import find_nvidia
 from llama_supervisor.cache import locked
@@ -41,6 +42,7 @@ def build_engine(ref: str | None, source: Path | None, cuda_arch: str | None) ->
 
     target = built_engine_path()
     work = _work_folder(target, source.resolve() if source else ref, options)
+    leases.hold(target)
     with locked(target):
         work.mkdir(exist_ok=True)
         tree = source.resolve() if source else _fetch(ref, work / "source")

@@ -6,6 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from llama_supervisor import leases
 from llama_supervisor.binary.gpu import find_nvidia
 from llama_supervisor.cache import cache_dir, ensure
 from llama_supervisor.errors import StartupError
@@ -18,13 +19,21 @@ CHANNEL = "conda-forge"
 
 def install_engine() -> Path:
     """Return the cached engine for this machine, installing it first if need be."""
-    builds = wanted_builds(sys.platform, find_nvidia(os.environ) is not None)
-    name = f"conda-{PINNED_VERSION}-{os.uname().machine}-{builds[0].strip('*') or sys.platform}"
-    prefix = cache_dir() / "engines" / name
+    builds, prefix = _builds(), installed_prefix()
+    leases.hold(prefix)
     binary = ensure(prefix, lambda partial: _install(builds, partial, prefix)) / "bin/llama-server"
     if not binary.exists():
         raise StartupError(f"{binary} is missing. Delete {prefix} to have it installed again.")
     return binary
+
+
+def installed_prefix() -> Path:
+    kind = _builds()[0].strip("*") or sys.platform
+    return cache_dir() / "engines" / f"conda-{PINNED_VERSION}-{os.uname().machine}-{kind}"
+
+
+def _builds() -> list[str]:
+    return wanted_builds(sys.platform, find_nvidia(os.environ) is not None)
 
 
 def wanted_builds(platform: str, has_gpu: bool) -> list[str]:

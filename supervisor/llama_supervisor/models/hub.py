@@ -11,6 +11,7 @@ from urllib.parse import quote
 
 from huggingface_hub import constants
 
+from llama_supervisor import leases
 from llama_supervisor.cache import cache_dir, writable, write_atomically
 from llama_supervisor.errors import StartupError
 from llama_supervisor.models import listing
@@ -18,6 +19,7 @@ from llama_supervisor.models.convert import convert_checkpoint
 from llama_supervisor.models.diagnose import USE_LLAMA_CPP, listed
 from llama_supervisor.models.files import first_shard
 from llama_supervisor.models.hub_client import HubClient
+from llama_supervisor.models.ownership import repository_folder
 from llama_supervisor.models.sources import HubSource
 from llama_supervisor.models.transfer import TransientError, download_all, with_retries
 from llama_supervisor.models.types import HEAD_TYPES, Fetched, Kind, ModelRequest, Wanted
@@ -38,7 +40,9 @@ class _Files:
 
 def fetch_hub(source: HubSource, wanted: Wanted, request: ModelRequest) -> Fetched:
     choose = partial(_choose, source, wanted)
-    folders = _cache_folders(source.repo)
+    own = repository_folder(source.repo)
+    leases.hold(own)
+    folders = [root / own.name for root in cache_roots()]
     copy = _cached_copy(folders, source.revision, choose)
     if request.offline or constants.HF_HUB_OFFLINE:
         if copy is None:
@@ -121,12 +125,11 @@ def _fetched(source: HubSource, snapshot: Path, files: _Files) -> Fetched:
     return Fetched(snapshot / files.model[0], source.repo, *companions)
 
 
-def _cache_folders(repo: str) -> list[Path]:
+def cache_roots() -> list[Path]:
     """Return the Hub's usual cache, then ours for when that one is read-only, as in an image."""
     usual = os.environ.get("LLAMA_CACHE") or constants.HF_HUB_CACHE
     roots = [Path(usual), cache_dir() / "hub"]
-    name = "models--" + repo.replace("/", "--")
-    return [root / name for root in roots if not str(root).startswith("~")]  # "~" means no home
+    return [root for root in roots if not str(root).startswith("~")]  # "~" means no home
 
 
 def _ref(folder: Path, revision: str) -> Path:

@@ -19,6 +19,7 @@ from huggingface_hub.utils.tqdm import tqdm
 
 from llama_supervisor.cache import cache_dir, writable
 from llama_supervisor.errors import StartupError
+from llama_supervisor.models.ownership import write_receipt
 from llama_supervisor.models.sources import HubSource
 from llama_supervisor.models.transfer import Download, TransientError, damaged, with_retries
 
@@ -60,6 +61,7 @@ class HubClient:
             file = self.download(name, commit, scratch, local_dir=scratch, tqdm_class=bar)
             if not _matches(file, etag):
                 raise damaged(f"{name} from {self.source.repo}")
+            write_receipt(folder / place, file)
             return file
 
         metadata = with_retries(lambda: describe(url=url, timeout=10))

@@ -16,6 +16,7 @@ from botocore import exceptions
 from botocore.config import Config
 from s3transfer.exceptions import S3DownloadFailedError
 
+from llama_supervisor import leases
 from llama_supervisor.cache import cache_dir
 from llama_supervisor.errors import StartupError
 from llama_supervisor.models import transfer
@@ -182,6 +183,7 @@ class _Bucket:
                 heads[key] = self._client.head_object(Bucket=self._bucket, Key=key)
         versions = [(self._bucket, key, head["ETag"]) for key, head in heads.items()]
         folder = cache_dir() / "s3" / hashlib.sha256(repr(versions).encode()).hexdigest()[:16]
+        leases.hold(folder)
         downloads = [self._plan_download(key, head, folder) for key, head in heads.items()]
         transfer.download_all(self._uri(keys[0]), folder, downloads, "XDG_CACHE_HOME")
         return folder

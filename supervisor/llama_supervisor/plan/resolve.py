@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from llama_supervisor import leases
 from llama_supervisor.binary.find import find_engine
 from llama_supervisor.binary.gpu import Nvidia, find_nvidia, library_path
 from llama_supervisor.binary.probe import EngineBinary, hardware_warnings, probe_engine
@@ -33,7 +34,9 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
         return []
     environ = specs[0].environ
     nvidia = find_nvidia(environ)
-    probed, libraries = _probe(find_engine(binary, environ), environ, nvidia)
+    path = find_engine(binary, environ)
+    leases.hold(path)
+    probed, libraries = _probe(path, environ, nvidia)
     checks.check_config_files(probed.options, environ)
 
     # Check every spec first, so that a typo in one does not wait for another's download.
@@ -50,11 +53,14 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
             engines.append(replace(empty, lacks_model=True))
             continue
         files = resolve_models(request)
+        leases.hold(*(each.path for each in (files.model, files.projector, files.draft) if each))
         flags = without_sources(flags, files)
         adapters, flags = resolve_adapters(spec, flags, files.model, request)
+        leases.hold(*(Path(each.file).absolute() for each in adapters))
         env = engine_environment(spec.environ) | libraries
         downloads = cache_dir() / "urls" if flags.text("--model-url") else None
         if downloads:
+            leases.hold(downloads)
             downloads.mkdir(exist_ok=True)
         size = checks.adapter_bytes(flags)
         engine = ResolvedEngine(

@@ -7,6 +7,7 @@ import hashlib
 from collections.abc import Callable
 from pathlib import Path, PurePath
 
+from llama_supervisor import leases
 from llama_supervisor.cache import cache_dir, ensure
 from llama_supervisor.models.listing import CONFIG_FILES, PEFT_CONFIG, PEFT_WEIGHTS, is_weights
 from llama_supervisor.models.types import Model
@@ -33,8 +34,13 @@ def convert_checkpoint(
 
         write_checkpoint(target, folder, name)
 
-    file_name = f"{PurePath(name).name}-Q8_0.gguf"
-    return ensure(cache_dir() / "converted" / _fingerprint(folder) / file_name, make)
+    home = conversion_folder(folder)
+    leases.hold(home)
+    return ensure(home / f"{PurePath(name).name}-Q8_0.gguf", make)
+
+
+def conversion_folder(checkpoint: Path) -> Path:
+    return cache_dir() / "converted" / _fingerprint(checkpoint)
 
 
 def convert_adapter(folder: Path, base: Model) -> Path:
@@ -48,7 +54,9 @@ def convert_adapter(folder: Path, base: Model) -> Path:
     sizes = ("embedding_length", "attention.head_count", "attention.key_length")
     layout = base.architecture, *map(base.number, sizes)  # This is all that it takes of the base.
     fingerprint = _fingerprint(folder, layout, lambda name: name in (PEFT_CONFIG, PEFT_WEIGHTS))
-    return ensure(cache_dir() / "converted" / fingerprint / "LoRA-F32.gguf", make)
+    home = cache_dir() / "converted" / fingerprint
+    leases.hold(home)
+    return ensure(home / "LoRA-F32.gguf", make)
 
 
 def _in_checkpoint(name: str) -> bool:

@@ -1,0 +1,1 @@
+"""`llama-gateway cache`: list what was downloaded, converted and installed, and free it."""

@@ -1,0 +1,112 @@
+"""What the gateway's own cache folder holds."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from llama_supervisor import leases
+from llama_supervisor.binary.find import NAME, built_engine_path
+from llama_supervisor.binary.install import installed_prefix
+from llama_supervisor.cache import cache_dir
+from llama_supervisor.models.ownership import RECEIPTS
+
+UNFINISHED = "unfinished"
+CONVERSION = "conversion"
+
+_PARTIAL = ".partial"
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    name: str
+    size: int
+    places: tuple[Path, ...]  # It is in use if any of these is. The first is where it lies.
+    remove: Callable[[], None]
+    kept: str = ""  # This gives the reason, if it is removed only by name.
+    checkpoints: tuple[Path, ...] = ()  # A conversion may have been made from these folders.
+
+
+def own_entries() -> Iterator[Entry]:
+    root = cache_dir()
+    for top in children(root):
+        if top.name in (leases.FOLDER, RECEIPTS, "hub"):
+            continue
+        if top.name in ("engines", "converted", "s3"):
+            for folder in filter(Path.is_dir, children(top)):
+                yield from _entries_of(folder)
+        elif top.name == "urls":
+            yield _entry("model", "downloads of --model-url", top)
+        elif top.name in ("probes", "xet"):  # Any running gateway may be using these.
+            yield _entry("other", top.name, top, root / leases.FOLDER)
+        elif _is_partial(top):
+            yield _entry(UNFINISHED, top.name, top)
+        elif top.is_dir():
+            yield _entry("other", top.name, top, kept="the gateway did not make it")
+
+
+def _entries_of(folder: Path) -> Iterator[Entry]:
+    names = [each.name for each in children(folder) if not each.name.startswith(".")]
+    if _is_partial(folder):
+        finished = folder.with_name(folder.name[1:].removesuffix(_PARTIAL))
+        yield _entry(UNFINISHED, finished.name, folder, finished)
+    elif folder.parent.name == "engines":
+        yield from _engine(folder)
+    elif not names:
+        yield _entry(UNFINISHED, f"{folder.parent.name}/{folder.name}", folder)
+    elif folder.parent.name == "converted":
+        yield _entry(CONVERSION, names[0], folder)
+    else:
+        largest = max(names, key=lambda name: size_of(folder / name))
+        yield _entry("model", f"s3:{largest}", folder, checkpoints=(folder,))
+
+
+def _engine(folder: Path) -> Iterator[Entry]:
+    built = built_engine_path()
+    kept = ""
+    if folder.name.startswith("built-"):
+        if not (folder / NAME).exists():
+            yield _entry(UNFINISHED, folder.name, folder)
+            return
+        kept = "you compiled it"
+    elif folder == installed_prefix() and not built.exists():
+        kept = "the next start needs it"
+    yield _entry("engine", folder.name, folder, kept=kept)
+
+
+def _entry(
+    kind: str, name: str, *places: Path, kept: str = "", checkpoints: tuple[Path, ...] = ()
+) -> Entry:
+    remove = partial(remove_folder, places[0])
+    return Entry(kind, name, size_of(places[0]), places, remove, kept, checkpoints)
+
+
+def _is_partial(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(_PARTIAL)
+
+
+def remove_folder(folder: Path) -> None:
+    """Rename it first, so that an interruption leaves nothing that looks whole."""
+    if folder.is_symlink():  # What it points at is not ours.
+        folder.unlink()
+    else:
+        shutil.rmtree(folder.rename(folder.with_name(f".{os.urandom(4).hex()}{_PARTIAL}")))
+
+
+def children(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return sorted(folder.iterdir())
+    return []
+
+
+def size_of(path: Path) -> int:
+    """Links are not followed."""
+    with suppress(OSError):
+        if path.is_symlink():
+            return 0
+        return sum(map(size_of, children(path))) if path.is_dir() else path.stat().st_size
+    return 0

@@ -1,0 +1,163 @@
+"""Every cache here is temporary, and the Hub is a stand-in on loopback."""
+
+import json
+import subprocess
+import sys
+from functools import partial
+
+import pytest
+from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+
+from llama_gateway.tools.cache import cli
+from llama_supervisor.binary.find import find_engine
+from llama_supervisor.binary.install import installed_prefix
+from llama_supervisor.errors import StartupError
+from tests.compat import caches
+from tests.compat.record import CACHE
+from tests.support.gateway import clean_environ, running_gateway
+from tests.support.model_stores import running_hub
+from tests.support.real_models import embedding_model
+
+FETCH = """if True:
+    import sys
+    from llama_supervisor.models.hub import fetch_hub
+    from llama_supervisor.models.sources import HubSource
+    from llama_supervisor.models.types import Kind, ModelRequest, Wanted
+    for repo in sys.argv[1:]:
+        fetch_hub(HubSource(repo), Wanted(Kind.GENERATIVE), ModelRequest())
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.fixture
+def engine():
+    return str(find_engine(clean_environ().get("LLAMA_GATEWAY_ENGINE"), clean_environ()))
+
+
+@pytest.fixture
+def embedder():
+    return embedding_model()
+
+
+@pytest.fixture
+def hub(engine, embedder, tmp_path, monkeypatch):
+    """It moves the caches, so what comes from the real ones is fetched before it."""
+    with running_hub() as running:
+        for name, value in (caches.environ(tmp_path, running) | caches.without_network()).items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "huggingface/hub"))
+        yield running
+
+
+@pytest.fixture
+def cache(hub, capsys):
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        assert cli.main(arguments) == status
+        return capsys.readouterr().out
+
+    return run
+
+
+def states(cache):
+    rows = [line.split(maxsplit=4) for line in cache("list").partition("\n\n")[0].splitlines()]
+    return {row[1]: row[4] for row in rows if row[0] in ("model", "conversion", "engine")}
+
+
+def fetching(*repos):
+    """A process that has downloaded the repositories, and lives until its input is closed."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    process = subprocess.Popen([sys.executable, "-c", FETCH, *repos], **pipes)
+    assert process.stdout.readline()
+    return process
+
+
+@pytest.fixture
+def small_sources(tmp_path, monkeypatch):
+    """The release's layout needs no real weights here."""
+    (tmp_path / "source").write_text("weights")
+    monkeypatch.setattr(caches, "_source", lambda _: tmp_path / "source")
+
+
+def test_only_our_own_downloads_are_removed(cache, hub, tmp_path):
+    hub.publish("acme/mixed", {"m-Q4_K_M.gguf": b"ours", "m-Q8_0.gguf": b"theirs"})
+    hub.publish("acme/ours", {"m.gguf": b"x" * 2000})
+    hub.publish("acme/theirs", {"m.gguf": b"they were first"})
+    hub.publish("acme/again", {"m.gguf": b"they fetched it anew"})
+    download = partial(hf_hub_download, endpoint=hub.url)
+    theirs = [download("acme/mixed", "m-Q8_0.gguf"), download("acme/theirs", "m.gguf")]
+    with fetching("acme/mixed", "acme/ours", "acme/theirs", "acme/again") as process:
+        theirs.append(download("acme/again", "m.gguf", force_download=True))
+        assert states(cache)["acme/ours"] == "in use"
+        cache("prune", "acme/ours", status=1)
+        process.kill()
+    assert states(cache)["acme/ours"] == states(cache)["acme/mixed"] == "unused"
+    assert "would free 2.0 kB" in cache("prune", "--dry-run")
+    assert "Freed 2.0 kB" in cache("prune")
+    left = scan_cache_dir(constants.HF_HUB_CACHE)
+    files = [file for repo in left.repos for each in repo.revisions for file in each.files]
+    assert sorted(str(file.file_path) for file in files) == sorted(theirs)
+    assert not left.warnings
+
+
+def test_a_cache_of_the_first_release(cache, tmp_path, engine, small_sources):
+    caches.rebuild(json.loads(CACHE.read_text()), tmp_path, engine)
+    old = tmp_path / "llama-gateway/engines/conda-1-x86_64-cpu"
+    old.mkdir()
+    unsure = "kept: another program may have downloaded it"
+    current = {installed_prefix().name: "kept: the next start needs it"}
+    kept = {"acme/chat": unsure, "acme/chat-GGUF": unsure, **current}
+    assert states(cache) == kept | {"chat-Q8_0.gguf": "unused", old.name: "unused"}
+    # That release takes no lease, but its engine names the file.
+    (model,) = tmp_path.glob("llama-gateway/converted/*/*.gguf")
+    with subprocess.Popen(["cat", "-", model], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL):
+        assert states(cache)["chat-Q8_0.gguf"] == states(cache)["acme/chat"] == "in use"
+    cache("prune")
+    assert states(cache) == kept
+    cache("prune", "acme/chat", "acme/chat-GGUF")
+    assert states(cache) == current
+    assert not list(tmp_path.glob("huggingface/hub/*"))
+    with pytest.raises(StartupError, match="Did you mean conda-"):
+        cache("prune", installed_prefix().name[:-1])
+
+
+def test_links_and_strange_folders_are_not_followed(cache, tmp_path):
+    (outside := tmp_path / "outside").mkdir()
+    (outside / "m.gguf").write_text("mine")
+    root = tmp_path / "llama-gateway"
+    for folder in ("s3", "notes", "engines/.conda-1.partial", "converted/a/.m.gguf.partial"):
+        (root / folder).mkdir(parents=True)
+    (root / "s3/linked").symlink_to(outside)
+    cache("prune")
+    assert (outside / "m.gguf").exists() and (root / "notes").exists()
+    assert not [*root.glob("s3/*"), *root.glob("engines/*"), *root.glob("converted/*")]
+
+
+def test_a_gateway_keeps_what_it_runs_and_what_it_may_load(
+    cache, hub, tmp_path, engine, embedder, small_sources
+):
+    caches.rebuild(json.loads(CACHE.read_text()), tmp_path, engine)
+    content = embedder.read_bytes()
+    hub.publish("acme/now", {"m.gguf": content})
+    hub.publish("acme/later", {"m.gguf": content})
+    hub.publish("acme/spare", {"m.gguf": b"spare"})
+    fetching("acme/later", "acme/spare").communicate()
+    (checkpoint,) = tmp_path.glob("huggingface/hub/models--acme--chat/snapshots/*")
+    (config := tmp_path / "gateway.toml").write_text(
+        '[backends.later]\nmodel = "acme/later"\nload = "demand"\n'
+        f'[backends.converted]\nmodel = "{checkpoint}"\nload = "demand"\n'
+    )
+    with running_gateway("acme/now", "-t", 1, env={"LLAMA_GATEWAY_CONFIG": str(config)}) as gateway:
+        cache("prune")
+        used = {name for name, state in states(cache).items() if state == "in use"}
+        expected = {"acme/now", "acme/later", "acme/chat", "chat-Q8_0.gguf"}
+        assert used == expected | {installed_prefix().name}
+        assert "acme/spare" not in states(cache)
+        hub.downloads.clear()
+        gateway.engine().kill()
+        for model in ("main", "later"):
+            assert gateway.post("/v1/embeddings", {"input": "a", "model": model}).status == 200
+        assert not hub.downloads
+    cache("prune")
+    assert set(states(cache)) == {"acme/chat", "acme/chat-GGUF", installed_prefix().name}
