@@ -9,31 +9,13 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
+from llama_gateway import usage
 from llama_gateway.settings import load_settings
 from llama_gateway.telemetry.logs import configure_logging
 from llama_supervisor.environment import corrections
 from llama_supervisor.errors import StartupError
 
-USAGE = """\
-usage: llama-gateway COMMAND
-
-  serve [MODEL] [llama-server arguments]   serve a model, on port 8080 by default
-  plan [MODEL] [llama-server arguments]    print what serve would run, and why
-  tune [MODEL] [llama-server arguments]    find the fastest settings, by measuring
-  bench URL                                put load on a server, and report what callers saw
-  status URL                               show a gateway's health, load and recent requests
-  engine install                           install a prebuilt llama-server
-  engine build                             compile llama-server for this machine
-  sagemaker local                          run a loopback SageMaker Runtime
-  sagemaker invoke                         call an endpoint and print its tokens
-
-MODEL is a GGUF file, a folder, a Hugging Face id (owner/repo[:QUANT]), hf://... or s3://...
-Without it, the SM_LLAMA_CPP_* variables and /opt/ml/model are searched.
---models-dir DIR serves each model in DIR under its name, and loads it on demand.
-The gateway takes --host and --port for itself. For the rest, see llama-server --help.
-
-example: llama-gateway serve HuggingFaceTB/SmolLM2-135M-Instruct --ctx-size 4096"""
-_HELP = (["-h"], ["--help"], ["help"])
+_HELP = ("-h", "--help")
 
 
 def main() -> int:
@@ -43,16 +25,21 @@ def main() -> int:
 
         print(f"llama-gateway {__version__}")
         return 0
-    if arguments in _HELP or (arguments[:1] in (["serve"], ["plan"]) and arguments[1:] in _HELP):
-        print(USAGE)
+    if len(arguments) == 1 and arguments[0] in ("help", *_HELP):
+        print(usage.COMMANDS)
         return 0
+    if arguments[:1] == ["help"] or arguments[1:] == ["help"]:
+        arguments = [*(word for word in arguments if word != "help"), "--help"]
     # Flyte runs us under another name, and KServe gives only the engine's arguments.
     if Path(sys.argv[0]).name == "llama-cpp-fserve" or "".join(arguments[:1]).startswith("-"):
         arguments = ["serve", *arguments]
     if not arguments or arguments[0] not in _COMMANDS:
         problem = f"llama-gateway: {arguments[0]!r} is not a command.\n\n" if arguments else ""
-        print(problem + USAGE, file=sys.stderr)
+        print(problem + usage.COMMANDS, file=sys.stderr)
         return 2
+    if arguments[0] in ("serve", "plan") and any(word in _HELP for word in arguments):
+        print(usage.describe(arguments[0]))
+        return 0
     configure_logging()
     os.environ.update(corrections(os.environ))  # Libraries and child processes read these too.
     try:
@@ -126,10 +113,12 @@ def _plan(arguments: list[str]) -> int:
 
 
 def _engine(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="llama-gateway engine")
+    parser = argparse.ArgumentParser(prog="llama-gateway engine", description="Get a llama-server.")
     actions = parser.add_subparsers(dest="action", required=True)
-    actions.add_parser("install", help="install the pinned conda-forge build into the cache")
-    build = actions.add_parser("build", help="compile llama-server for this machine")
+    about = "Install the pinned conda-forge build into the cache, and print its path."
+    actions.add_parser("install", help=about, description=about)
+    about = "Compile llama-server for this machine. Later starts use the result."
+    build = actions.add_parser("build", help=about, description=about)
     origin = build.add_mutually_exclusive_group()
     origin.add_argument("--ref", help="a commit, tag or branch of llama.cpp (default: the pin)")
     origin.add_argument("--source", type=Path, metavar="DIR", help="a llama.cpp source tree")

@@ -1,11 +1,11 @@
-"""The gateway's own settings, each declared once. The reference page is generated from here."""
+"""The gateway's own settings, each declared once. The reference page and `--help` read them."""
 
 import difflib
 import logging
 import math
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from fractions import Fraction
 from pathlib import Path
@@ -178,11 +178,16 @@ def _report_unknown(name: str, text: str, known: list[str]) -> None:
         logging.getLogger(__name__).warning("%s is not a setting, and is ignored. %s", name, remedy)
 
 
-def reference_table() -> str:
-    rows = ["| Variable | Default | Meaning |", "|---|---|---|"]
+def documented() -> Iterator[tuple[str, str, str]]:
+    """Yield each setting's name, default and meaning, in Markdown."""
     for each in fields(Settings):
         default = each.metadata["shown"] or each.default
-        rows.append(f"| `{variable_of(each.name)}` | {default} | {each.metadata['doc']} |")
+        yield variable_of(each.name), str(default), each.metadata["doc"]
+
+
+def reference_table() -> str:
+    rows = ["| Variable | Default | Meaning |", "|---|---|---|"]
+    rows += [f"| `{name}` | {default} | {meaning} |" for name, default, meaning in documented()]
     return "\n".join(rows)
 
 
