@@ -15,20 +15,21 @@ from typing import TYPE_CHECKING, Any
 
 import uvloop
 
+from llama_gateway import greeting
 from llama_gateway.api import defaults
 from llama_gateway.http.accept import Acceptor
 from llama_gateway.http.descriptors import connection_limits
 from llama_gateway.http.listen import socket_folder
 from llama_gateway.loading.declarations import Declarations, read_declarations
 from llama_gateway.serving.hangup import watch_hangups
-from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.reload import apply, reload_when
 from llama_gateway.settings import Settings
-from llama_gateway.telemetry.logs import log_in_background
+from llama_gateway.telemetry.logs import is_calm, log_in_background
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.tracing import configured_tracer
 from llama_supervisor.machine import read_machine
+from llama_supervisor.process.child import Child
 from llama_supervisor.process.lifetime import reap_orphans
 
 if TYPE_CHECKING:
@@ -68,6 +69,10 @@ async def _serve(
     asked_to_reload = asyncio.Event()
     closed = asyncio.create_task(watch_hangups(asked_to_reload.set))
     background: list[asyncio.Task[Any]] = [signalled, closed, loading]
+    if is_calm():
+        Child.quiet = True
+        counter = asyncio.create_task(greeting.show_loading(registry, began))
+        loading.add_done_callback(lambda _: counter.cancel())
     # Importing aiohttp takes as long as loading a small model, so the two run side by side.
     await asyncio.to_thread(import_module, "llama_gateway.http.app")
     from llama_gateway.http.app import App
@@ -85,13 +90,7 @@ async def _serve(
             app.start()
             background.append(asyncio.create_task(reload_when(asked_to_reload, registry, read)))
             gc.freeze()  # Most of what exists now lives for ever, so collections can skip it.
-            if registry.default:
-                _announce(registry.default, sockets[0], time.monotonic() - began)
-            elif settings.multi_model:
-                log.info("Ready. SageMaker loads models with POST /models.")
-            else:
-                names = ", ".join(registry.declared) or "none yet"
-                log.info("Ready. A request's 'model' names one of these backends: %s.", names)
+            await greeting.announce(registry, settings, sockets[0], time.monotonic() - began)
             await asyncio.wait(endings, return_when=asyncio.FIRST_COMPLETED)
         failure = None if signalled.done() or closed.done() else registry.failure.result()
         await _drain(app, settings.drain_timeout, signals)
@@ -126,27 +125,6 @@ async def _load(registry: Registry, read: Callable[[], Declarations], began: flo
     await apply(registry, read(), on_planned)
     phases.labels("load").set(time.monotonic() - planned)
     phases.labels("total").set(time.monotonic() - began)
-
-
-def _announce(model: Model, listener: socket.socket, seconds: float) -> None:
-    host, port = listener.getsockname()[:2]
-    host = "127.0.0.1" if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
-    key = " -H 'Authorization: Bearer KEY'" if model.plan.api_key else ""
-    if key:
-        log.warning(
-            "An API key is set. SageMaker cannot forward one, so there every invocation would "
-            "get 401: unset it and rely on IAM."
-        )
-    features, example = model.features, '{"input": "Hello!"}'
-    if features.generates:
-        example = '{"messages": [{"role": "user", "content": "Hello!"}], "stream": true}'
-    elif features.reranks:
-        example = '{"query": "a pet", "documents": ["a cat", "a car"]}'
-    log.info(
-        "Ready after %.1f s: %s, %d at a time, with a context of %d tokens. Try:\n"
-        "  curl -N http://%s:%d/invocations%s -d '%s'",
-        *(seconds, features.model, features.slots, features.context, host, port, key, example),
-    )
 
 
 async def _drain(app: "App", seconds: float, signals: asyncio.Queue[int]) -> None:

@@ -130,6 +130,13 @@ class Settings:
     allow_private_media: bool = _setting(
         False, _switch, "Fetch media URLs from private and loopback addresses too.", "`false`"
     )
+    verbose: bool = _setting(  # The log reads this itself, since it starts before the settings.
+        False,
+        _switch,
+        "Show the whole log [on a terminal](commands.md#on-a-terminal) too, with the engine's "
+        "own lines.",
+        "`false`",
+    )
     multi_model: bool = _setting(
         False,
         _switch,

@@ -161,6 +161,16 @@ class Engine:
         limits = [int(each.values[-1]) for each in self.plan.choices if each.flag in _LIMIT_FLAGS]
         return max(1, limits[-1]) if limits and limits[-1] >= 0 else None
 
+    async def has_web_ui(self) -> bool:
+        """A build may lack it, and `--no-webui` switches it off."""
+        try:
+            async with asyncio.timeout(5):
+                response = await self._upstream.send("GET", "/", {"Accept-Encoding": "gzip"}, [])
+        except OSError:
+            return False
+        response.close()
+        return response.status == 200
+
     async def _allows_any_origin(self) -> bool:
         origin = "https://origin.invalid"
         try:

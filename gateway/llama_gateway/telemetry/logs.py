@@ -3,13 +3,33 @@
 import atexit
 import io
 import logging
+import os
 import sys
 
 from llama_gateway.telemetry.stderr import BackgroundWriter
+from llama_gateway.telemetry.terminal import TerminalHandler, is_terminal
+from llama_supervisor.booleans import parse_boolean
+
+_TERMINAL_LEVELS = {
+    "llama_supervisor.models.transfer": logging.DEBUG,  # It reports each step of a progress bar.
+    # These two report sums of memory, which `plan` prints too.
+    "llama_gateway.serving.registry": logging.WARNING,
+    "llama_supervisor.plan.size": logging.WARNING,
+}
+
+
+def is_calm() -> bool:
+    """Whether a person is watching who has not asked for the whole log."""
+    return is_terminal() and not parse_boolean(os.environ.get("LLAMA_GATEWAY_VERBOSE", "").strip())
 
 
 def configure_logging() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    if is_calm():
+        logging.basicConfig(format="%(message)s", handlers=[TerminalHandler()])
+        for name, level in _TERMINAL_LEVELS.items():
+            logging.getLogger(name).setLevel(level)
+    else:
+        logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
     # Other libraries stay above INFO, where they log URLs that can hold signatures.
     for package in ("llama_gateway", "llama_supervisor"):
         logging.getLogger(package).setLevel(logging.INFO)

@@ -22,6 +22,7 @@ RETRY_PAUSES = (1, 2)
 _LONGEST_PAUSE = 301  # the Hub counts requests in windows of five minutes
 _PARALLEL_FILES = 4
 _SECONDS_BETWEEN_LINES = 5
+_SECONDS_BETWEEN_FRAMES = 0.1
 
 
 class TransientError(Exception):
@@ -63,7 +64,7 @@ def download_all(name: str, home: Path, downloads: list[Download], setting: str)
         ]
         with ThreadPoolExecutor(_PARALLEL_FILES) as pool:
             list(pool.map(with_retries, attempts))
-    log.info("Downloaded %s", name)
+    log.info("Downloaded %s", name, extra={"routine": True})
 
 
 def _download(download: Download, folder: Path, progress: "Progress") -> None:
@@ -120,21 +121,31 @@ def require_space(folder: Path, size: int, purpose: str, setting: str = "XDG_CAC
 
 
 class Progress:
-    """Logs a line at the start and one every few seconds. Threads may share it."""
+    """Logs a line at the start and one every few seconds. Threads may share it.
+
+    A terminal turns on the DEBUG level, and draws those more frequent records as a bar.
+    """
 
     def __init__(self, task: str, total: int) -> None:
         self._task, self._total, self._done = task, total, 0
         self._started = self._logged = time.monotonic()
         self._lock = threading.Lock()
+        self._is_drawn = log.level == logging.DEBUG
         log.info("%s (%s)", task, size_text(total))
 
     def advance(self, size: int) -> None:
         with self._lock:
             self._done += size
             now = time.monotonic()
-            if now - self._logged < _SECONDS_BETWEEN_LINES:
+            pause = _SECONDS_BETWEEN_FRAMES if self._is_drawn else _SECONDS_BETWEEN_LINES
+            is_last_frame = self._is_drawn and self._done >= self._total
+            if now - self._logged < pause and not is_last_frame:
                 return
             self._logged = now
             percent = min(100, 100 * self._done // max(self._total, 1))
             speed = size_text(self._done / (now - self._started))
-        log.info("%s: %d%% of %s, %s/s", self._task, percent, size_text(self._total), speed)
+        text = f"{percent}% of {size_text(self._total)}, {speed}/s"
+        if self._is_drawn:
+            log.debug("%s", text, extra={"progress": percent / 100})
+        else:
+            log.info("%s: %s", self._task, text)

@@ -16,10 +16,14 @@ from llama_supervisor.process.lifetime import signal_group, start_process
 _CHUNK = 64 * 1024
 _STOP_SECONDS = 2
 _BUSY_SHARE = 0.05  # of one core: more than answering probes takes, less than any inference
+_VERBOSE_FLAGS = ("-v", "-lv", "--verbose", "--log-verbose", "--verbosity", "--log-verbosity")
 
 
 class Child:
-    def __init__(self, process: asyncio.subprocess.Process, label: bytes) -> None:
+    quiet = False  # On a terminal, children's lines are shown only on request or after a failure.
+
+    def __init__(self, process: asyncio.subprocess.Process, label: bytes, is_heard: bool) -> None:
+        self.is_heard = is_heard  # Its lines go to the log as it writes them.
         self.pid = process.pid
         self.exit: asyncio.Future[int] = asyncio.ensure_future(process.wait())
         self._tail: deque[bytes] = deque(maxlen=20)
@@ -91,6 +95,8 @@ class Child:
 
     def _emit(self, lines: list[bytes], label: bytes) -> None:
         self._tail.extend(line[:500] for line in lines if line.strip())
+        if not self.is_heard:
+            return
         with suppress(OSError):  # a closed log must not stop the reading, or the child blocks
             sys.stderr.buffer.write(b"".join(label + line + b"\n" for line in lines))
             sys.stderr.buffer.flush()
@@ -108,4 +114,5 @@ async def spawn(name: str, plan: LaunchPlan) -> Child:
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.STDOUT,
     )
-    return Child(process, f"[{name}] ".encode())
+    is_heard = not Child.quiet or any(word in _VERBOSE_FLAGS for word in plan.argv)
+    return Child(process, f"[{name}] ".encode(), is_heard)

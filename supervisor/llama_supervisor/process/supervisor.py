@@ -142,7 +142,9 @@ class Supervisor:
             cause = await self._cause(child, code)
             lines = child.last_lines or "  (none)"
             raise StartupError(f"{cause} {verdict} Its last lines:\n{lines}") from None
-        log.error("%s Restarting it in %.1f s.", await self._cause(child, code), delay)
+        cause = await self._cause(child, code)
+        unseen = "" if child.is_heard else f" Its last lines:\n{child.last_lines or '  (none)'}"
+        log.error("%s Restarting it in %.1f s.%s", cause, delay, unseen)
         return delay
 
     async def _spawn(self) -> Child:
