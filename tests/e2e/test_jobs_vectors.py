@@ -100,3 +100,48 @@ def test_the_best_of_many_documents_come_first(reranker, key):
     answer = reranker.post("/v1/rerank", request).json()
     results = answer["results"] if key == "documents" else answer
     assert [each["index"] for each in results] == [37, 3]
+
+
+LONG = "cat " * 510 + "dog " * 510
+
+
+@pytest.mark.parametrize(
+    ("fields", "kept"),
+    [
+        ({"truncate": True}, "cat " * 510),
+        ({"parameters": {"truncate": True, "truncation_direction": "Left"}}, "dog " * 510),
+        ({"truncate_prompt_tokens": 5}, "cat cat cat"),
+    ],
+    ids=["first", "last", "count"],
+)
+def test_a_long_input_is_cut_if_the_caller_allows_it(embedder, fields, kept):
+    cut, short = embedder.post("/invocations", {"inputs": [LONG, "A dog"]} | fields).json()
+    assert cut == pytest.approx(vector(embedder, kept), abs=1e-3)
+    assert short == pytest.approx(vector(embedder, "A dog"), abs=1e-3)
+
+
+def test_a_vector_can_keep_its_own_length(embedder):
+    body = {"input": "A cat", "normalize": False, "encoding_format": None}
+    assert math.hypot(*embedder.post("/invocations", body).json()["data"][0]["embedding"]) > 2
+
+
+def test_token_ids_get_one_warning_and_foreign_ones_the_remedy(embedder):
+    remedy = "check_embedding_ctx_length=False"
+    assert [embedder.post("/invocations", {"input": [[32, 8415]]}).status for _ in "ab"] == [200] * 2
+    refused = embedder.post("/invocations", {"input": [[32, 99999]]})
+    assert remedy in refused.json()["error"]["message"]
+    wait_for(lambda: '"outcome":"invalid_value"' in embedder.log, "the last request's line")
+    assert embedder.log.count(remedy) == 1
+
+
+def test_long_documents_are_cut_and_come_back_whole_with_their_probabilities(reranker):
+    documents = ["Bananas are yellow.", "Paris is the capital of France. " + LONG]
+    request = {"query": "What is the capital of France?", "truncate": True, "raw_scores": False}
+    request |= {"top_n": 0, "return_documents": True}
+    results = reranker.post("/v1/rerank", request | {"documents": documents}).json()["results"]
+    assert [each["document"]["text"] for each in results] == documents[::-1]
+    assert 1 > results[0]["relevance_score"] > results[1]["relevance_score"] > 0
+    request = {"query": "Bananas?", "documents": ["Oslo is cold. Bananas.", "Oslo is cold."]}
+    answer = reranker.post("/v1/rerank", request | {"max_tokens_per_doc": 4}).json()
+    first, second = (each["relevance_score"] for each in answer["results"])
+    assert first == pytest.approx(second, abs=1e-2)

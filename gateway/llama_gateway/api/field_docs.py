@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llama_gateway.api import chat, completions, lmi
+from llama_gateway.api import chat, completions, embeddings, lmi, rerank
 from llama_gateway.api.checks import generation
 from llama_gateway.api.checks.rules import Rule
 from llama_gateway.api.messages import request as messages
@@ -19,6 +19,8 @@ TABLES: dict[str, Mapping[str, Rule[Any]]] = {
     "Completions": completions.FIELDS,
     "Responses": responses.FIELDS,
     "Anthropic's Messages": messages.FIELDS,
+    "Embeddings": embeddings.FIELDS,
+    "Reranking": rerank.FIELDS,
     "LMI and TGI": lmi.FIELDS,
 }
 _HEAD = "| Field | What happens |\n|---|---|\n"

@@ -39,6 +39,7 @@ _CONTAINERS = {
 }
 _BLANKS = ("", "null", "none", "undefined")  # Forms and templates write these for "not set".
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_OTHER_ROLES = {"human": "user", "ai": "assistant"}  # LangChain stores these.
 
 
 def convert(name: str, value: Any, wanted: type) -> Any:
@@ -111,7 +112,7 @@ def check_messages(document: Document) -> bool:
 def _mend_role(message: Document) -> bool:
     """Templates skip or misread "System". Roles that a model defines for itself are left alone."""
     role = unicodedata.normalize("NFKC", message["role"][:64]).strip(" .").lower()
-    if role in _ROLES:
+    if (role := _OTHER_ROLES.get(role, role)) in _ROLES:
         message["role"] = role
     return role in _ROLES
 

@@ -31,7 +31,8 @@ async def answer_document(
             return await answer_inputs(job, document)
         if key not in _PATHS:
             return await read_images(job, document)
-        route = job.registry.route(_PATHS[key])
+        is_anthropics = key == "messages" and _is_anthropics(document)
+        route = job.registry.route("/v1/messages" if is_anthropics else _PATHS[key])
         # Where no model generates, such a field is only a spare column of a table to embed.
         wants_response = key == "input" and _asks_for_a_response(document)
         if wants_response and (target := await resolve_if_served(job, "/v1/responses", name)):
@@ -60,6 +61,22 @@ def _asks_for_a_response(document: Document) -> bool:
         case {"input": [{"role": _}, *_]} | {"text": dict()} | {"reasoning": dict()}:
             return True
     return any(map(document.get, _RESPONSES_KEYS)) or document.get("stream") is True
+
+
+def _is_anthropics(document: Document) -> bool:
+    """Chat has `messages` too, so look for what only Anthropic's API can hold."""
+    match document:
+        case {"anthropic_version": str()} | {"tools": [{"input_schema": _}, *_]}:
+            return True
+        case {"messages": list(messages)}:
+            contents = (each.get("content") for each in messages if type(each) is dict)
+            parts = (part for content in contents if type(content) is list for part in content)
+            return any(type(part) is dict and _is_anthropics_block(part) for part in parts)
+    return False
+
+
+def _is_anthropics_block(part: Document) -> bool:
+    return "source" in part or part.get("type") in ("tool_use", "tool_result", "thinking")
 
 
 def _has_documents(document: Document) -> bool:

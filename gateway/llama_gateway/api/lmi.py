@@ -9,7 +9,7 @@ import orjson
 from multidict import CIMultiDict
 
 from llama_gateway import sse
-from llama_gateway.api import defaults, engine_errors, fields
+from llama_gateway.api import defaults, embeddings, engine_errors, fields
 from llama_gateway.api.body import lines
 from llama_gateway.api.checks import generation as shared
 from llama_gateway.api.checks import tokens
@@ -40,6 +40,7 @@ FIELDS: dict[str, Rule[Edit]] = {
 _TABLE = Table(shared.FIELDS | FIELDS)
 _KNOWN = {*_TABLE, "truncate_prompt_tokens"}
 _NOT_PARAMETERS = {"parameters", "options", "format", "n", "max_length", "min_length"}
+_ONLY_TEI = ("normalize", "dimensions", "prompt_name", "truncation_direction")
 _SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _FINISH_REASONS = {"limit": "length", "word": "stop_sequence"}
 
@@ -56,7 +57,7 @@ class Options:
 async def answer_inputs(job: Job, document: Document) -> Answer:
     prompts = await offload(job.size, prompts_of, document)
     if embedder := await _embedder(job, document):
-        return await _embed(job, embedder, prompts)
+        return await _embed(job, embedder, document, prompts)
     target = await resolve(job, job.registry.route("/completion"), document.get("model"))
     defaults.fill(document, target.route, target.model.spec)  # `parameters` override these.
     read = partial(options_of, tgi=job.settings.tgi_compat)
@@ -84,14 +85,18 @@ async def answer_inputs(job: Job, document: Document) -> Answer:
 async def _embedder(job: Job, document: Document) -> Target | None:
     """Hugging Face's embedding containers take `inputs` too, without `parameters`."""
     is_plain_list = isinstance(document["inputs"], list) and "parameters" not in document
+    is_for_tei = is_plain_list or any(document.get(name) is not None for name in _ONLY_TEI)
     name = document.get("model")
-    if is_plain_list or await resolve_if_served(job, "/completion", name) is None:
+    if is_for_tei or await resolve_if_served(job, "/completion", name) is None:
         return await resolve_if_served(job, "/v1/embeddings", name)
     return None
 
 
-async def _embed(job: Job, target: Target, texts: list[str]) -> Reply:
-    reply = await read_whole(await forward(job, target, {"input": texts}, None))
+async def _embed(job: Job, target: Target, document: Document, texts: list[str]) -> Reply:
+    parameters = document.get("parameters")
+    given = document | (parameters if isinstance(parameters, dict) else {})
+    request = {name: given[name] for name in given.keys() & embeddings.FIELDS.keys() - {"content"}}
+    reply = await read_whole(await forward(job, target, request | {"input": texts}, None))
     engine_errors.check_status(reply)
     answer = await offload(len(reply.body), orjson.loads, reply.body)
     return own_reply([item["embedding"] for item in answer["data"]])

@@ -8,7 +8,7 @@ from typing import Any
 
 from llama_gateway.scheduling.types import Capacity, Demand
 from llama_gateway.serving.projector import image_tokens_of
-from llama_gateway.serving.template import check_template
+from llama_gateway.serving.template import check_template, takes_later_system
 from llama_gateway.serving.types import Call, Features
 from llama_gateway.serving.upstream import Upstream
 from llama_gateway.telemetry.engine_series import EngineSeries
@@ -18,6 +18,7 @@ _TEMPLATE_TOKENS = 128  # This allows for what a chat template adds, where we ca
 _BUSY_POLL_SECONDS = 2  # Polled any faster, the engine never notices that a caller has left.
 _IDLE_WAIT_SECONDS = 0.2
 _BEFORE_SLEEP_SECONDS = 0.3  # An engine can fall asleep after one idle second.
+_SOFTMAX_RERANKERS = ("qwen3", "qwen3vl")
 _LIMIT_FLAGS = ("--predict", "--n-predict")
 _VERBOSE_FLAGS = ("--verbose", "--log-verbose")
 _LEVEL_FLAGS = ("--verbosity", "--log-verbosity")
@@ -53,7 +54,9 @@ class Engine:
         caps["supports_documents"] = "documents" in props.get("chat_template", "")
         if self.plan.generates:
             await check_template(self._upstream, self.plan)
+            caps["supports_later_system"] = await takes_later_system(self._upstream)
         (listed, *_) = self.listing.get("data") or [{}]
+        model = self.plan.files.model
         modalities = props.get("modalities") or {}
         self.build = props.get("build_info", "")
         self.features = replace(
@@ -64,6 +67,7 @@ class Engine:
             vision=bool(modalities.get("vision")),
             image_tokens=image_tokens_of(self.plan),
             audio=bool(modalities.get("audio")),
+            scores_are_probabilities=bool(model and model.architecture in _SOFTMAX_RERANKERS),
             template_caps=caps,
             vocabulary=(listed.get("meta") or {}).get("n_vocab", 0),
             adapters=sum(not each.name for each in self.plan.adapters),

@@ -43,3 +43,11 @@ async def check_template(upstream: Upstream, plan: EnginePlan) -> None:
         raise StartupError(f"{which} fails on a plain user's message. {_REMEDY}")
     # A model for one task may take only its own form of message, and callers get a clear error.
     log.warning("%s fails on a plain user's message. %s", which, _REMEDY)
+
+
+async def takes_later_system(upstream: Upstream) -> bool:
+    """Many templates refuse a system message that is not the first message, and some drop it."""
+    system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}
+    messages = [system, system | {"content": _TEXT}, user]
+    rendered = await upstream.ask_json("/apply-template", {"messages": messages}, _SECONDS)
+    return isinstance(rendered, dict) and _TEXT in rendered.get("prompt", "")

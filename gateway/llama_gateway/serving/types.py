@@ -31,6 +31,7 @@ class Features:
     generates: bool = True
     embeds: bool = False
     reranks: bool = False
+    scores_are_probabilities: bool = False  # Otherwise a reranker's scores are logits.
     vision: bool = False
     image_tokens: ImageTokens | None = None
     audio: bool = False

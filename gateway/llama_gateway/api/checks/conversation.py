@@ -7,6 +7,7 @@ from llama_gateway.api.schemas.rewrite import for_engine
 from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 
+_SYSTEM = ("system", "developer")
 _OPTIONAL = ("name", "tool_call_id", "reasoning_content")  # The engine refuses a null in these.
 
 
@@ -14,6 +15,9 @@ def messages(edit: Edit, value: Any, name: str) -> None:
     for index, message in enumerate(value):
         if len(message) > 2 or "content" not in message:
             _mend_message(edit, message, f"{name}[{index}]")
+    may_repeat = edit.features.template_caps.get("supports_later_system", True)
+    if not may_repeat and any(message["role"] in _SYSTEM for message in value[1:]):
+        _join_system_messages(edit, [])
 
 
 def _mend_message(edit: Edit, message: Document, place: str) -> None:
@@ -66,12 +70,18 @@ def images(edit: Edit, value: Any, name: str) -> None:
 
 
 def system(edit: Edit, value: Any, name: str) -> None:
-    """Many templates allow only one system message, so this one joins the first."""
-    first, *rest = history = edit.document["messages"]
-    texts = _texts(value, name)
-    if first["role"] in ("system", "developer"):
-        texts, history = texts + _texts(first.get("content") or [], "messages[0].content"), rest
     edit.drop(name)
+    _join_system_messages(edit, _texts(value, name))
+
+
+def _join_system_messages(edit: Edit, texts: list[str]) -> None:
+    """Many templates allow only one system message, at the start."""
+    history = []
+    for index, message in enumerate(edit.document["messages"]):
+        if message["role"] in _SYSTEM:
+            texts += _texts(message.get("content") or [], f"messages[{index}].content")
+        else:
+            history.append(message)
     edit.put("messages", [{"role": "system", "content": "\n\n".join(texts)}, *history])
 
 

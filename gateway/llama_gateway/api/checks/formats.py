@@ -172,6 +172,14 @@ def _ollama_format(edit: Edit, value: Any, name: str) -> None:
         _require_schema(edit, _ANY_OBJECT if value == "json" else value, name)
 
 
+def _format_of_another_api(edit: Edit, value: Any, name: str) -> None:
+    match value:
+        case {"schema": schema} | {"format": {"schema": schema}}:
+            _require_schema(edit, schema, name)
+        case {"format": {"type": "json_object"}}:
+            _require_schema(edit, _ANY_OBJECT, name)
+
+
 _NO_TAGS = "The engine has no structural tags. Use 'tools' or 'grammar'."
 _UNSET: tuple[object, ...] = (None, "", [])  # To the engine, the schema {} asks for any object.
 
@@ -184,10 +192,14 @@ FIELDS: dict[str, Rule[Edit]] = {
         "or `value`.",
         _response_format,
     ),
-    "guided_json": Rule("A [schema](#schemas).", _require_schema),
-    "guided_regex": Rule("The whole answer matches it.", _regex),
+    **each("guided_json response_schema", Rule("A [schema](#schemas).", _require_schema)),
+    **each(
+        "text output_config output_format",
+        Rule("A schema in the form of Responses or Messages is enforced.", _format_of_another_api),
+    ),
+    **each("guided_regex regex", Rule("The whole answer matches it.", _regex)),
     "guided_choice": Rule("The answer is one of the texts.", _choice),
-    "guided_grammar": Rule("GBNF. A Lark grammar gets a 400.", _require_grammar),
+    **each("guided_grammar ebnf", Rule("GBNF. A Lark grammar gets a 400.", _require_grammar)),
     **each(
         "structured_outputs guided_decoding",
         Rule("Its `json`, `json_object`, `regex`, `choice` or `grammar`.", _structured_outputs),

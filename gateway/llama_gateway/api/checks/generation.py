@@ -23,7 +23,7 @@ from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Features
 
-_ENVELOPES = ("parameters", "options", "extra_body", "model_kwargs")
+_ENVELOPES = ("parameters", "options", "extra_body", "model_kwargs", "sampling_params", "nvext")
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
 
 
@@ -144,12 +144,17 @@ FIELDS: dict[str, Rule[Edit]] = {
     **each("top_p top_k min_p typical_p frequency_penalty presence_penalty ignore_eos", HONOURED),
     "dry_sequence_breakers": HONOURED_IF_SET,
     **each(" ".join(_ENVELOPES), _ENVELOPE),
-    **each("max_new_tokens max_output_tokens num_predict", _positive("max_tokens", "")),
+    **each(
+        "max_new_tokens max_output_tokens num_predict max_gen_len max_tokens_to_sample maxTokens",
+        _positive("max_tokens", ""),
+    ),
+    "topP": spelling_of("top_p"),
+    "topK": spelling_of("top_k"),
     "repetition_penalty": _positive("repeat_penalty", "It looks back `repeat_last_n` tokens."),
     "random_seed": spelling_of("seed"),
     "num_return_sequences": _positive("n", ""),
     "do_sample": Rule("`false` sets the temperature to 0.", _do_sample),
-    **each("stop stop_sequences", Rule("Honoured. Empty texts are left out.", _stop)),
+    **each("stop stop_sequences stopSequences", Rule("Honoured. Empty texts are left out.", _stop)),
     "stop_token_ids": Rule("The tokens' texts become stop strings."),
     "logit_bias": Rule("Honoured. An id that the model lacks gets a 400.", _logit_bias),
     "bad_words": Rule("Words of one token are banned. A longer one gets a 400."),

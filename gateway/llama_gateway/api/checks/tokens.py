@@ -14,12 +14,14 @@ from llama_gateway.serving.dialect import Document
 _NAMES = ("stop_token_ids", "bad_words", "truncate_prompt_tokens")
 _MOST_ITEMS = 256  # Each takes a call to the engine.
 _LONGEST_TOKEN = 32  # No real text has this many characters for each token, on average.
+_ADDED_TOKENS = 4
 
 
 class Tokenizer:
     def __init__(self, job: Job, target: Target) -> None:
         self._job = job
         self._target = target
+        job.request.routed(target.model.name, target.route.path)  # The first route is the label.
 
     async def encode(self, text: str, *, special: bool = False) -> list[int]:
         tokens: list[int] = (await self._ask("/tokenize", content=text, add_special=special))[
@@ -34,10 +36,33 @@ class Tokenizer:
         prompt = (await self._ask("/apply-template", **chat | {"stream": False}))["prompt"]
         return len(await self.encode(prompt, special=True))
 
-    async def truncated(self, text: str, limit: int, *, keep_end: bool) -> list[int] | None:
+    async def cut(self, prompt: Any, limit: int, *, keep_end: bool) -> Any:
+        """A text, a list of ids or a list of those, with at most `limit` tokens in each."""
+        if isinstance(prompt, str):
+            return await self._truncated(prompt, limit, keep_end=keep_end) or prompt
+        if not isinstance(prompt, list):
+            return prompt  # It holds media. If it is too long, the engine says so.
+        if any(type(each) is int for each in prompt):
+            return prompt[-limit:] if keep_end else prompt[:limit]
+        return [await self.cut(each, limit, keep_end=keep_end) for each in prompt]
+
+    async def cut_text(self, text: str, limit: int, *, keep_end: bool) -> str:
+        """A text of at most `limit` tokens, for a route that takes no ids."""
+        if _surely_fits(text, limit):
+            return text
+        text = _part(text, limit, keep_end=keep_end)
+        tokens, kept = await self.encode(text), limit
+        excess = len(tokens) - limit
+        while excess > 0 and kept > 0:  # A decoded text may have more tokens than it was made of.
+            text = await self.decode(tokens[-kept:] if keep_end else tokens[:kept])
+            kept -= (excess := len(await self.encode(text)) - limit)
+        return text
+
+    async def _truncated(self, text: str, limit: int, *, keep_end: bool) -> list[int] | None:
         """At most `limit` tokens, with those that the model adds around a text. None if it fits."""
-        most = _LONGEST_TOKEN * limit
-        part = text[-most:] if keep_end else text[:most]
+        if _surely_fits(text, limit):
+            return None
+        part = _part(text, limit, keep_end=keep_end)
         tokens = await self.encode(part, special=True)
         if len(tokens) <= limit:
             return None if part == text else tokens
@@ -53,12 +78,21 @@ class Tokenizer:
             return await item.ask(replace(self._target, route=ROUTES[path]), request)
 
 
+def _surely_fits(text: str, limit: int) -> bool:
+    """No text has more tokens than bytes, apart from the few that a model adds."""
+    return len(text) < limit and len(text.encode()) + _ADDED_TOKENS <= limit
+
+
+def _part(text: str, limit: int, *, keep_end: bool) -> str:
+    most = _LONGEST_TOKEN * limit
+    return text[-most:] if keep_end else text[:most]
+
+
 async def prepare(job: Job, target: Target, document: Document) -> bool:
     """Mend a request to generate text, once its media are loaded. Say whether it changed."""
     if not any(map(document.get, _NAMES)):
         return False
     edit, tokenizer = Edit(document, target.features), Tokenizer(job, target)
-    job.request.routed(target.model.name, target.route.path)  # The first route is the label.
     if tokens := [fields.convert("stop_token_ids", n, int) for n in _list(edit, "stop_token_ids")]:
         for token in tokens:
             generation.check_token("stop_token_ids", token, target.features)
@@ -103,16 +137,4 @@ async def _truncate(edit: Edit, tokenizer: Tokenizer, limit: int) -> None:
         limit = context - max(1, document.get("n_predict") or document.get("max_tokens") or 1)
     limit = max(1, min(limit, context or limit))
     keep_end = document.get("truncation_side") != "right"
-
-    async def cut(prompt: Any) -> Any:
-        if isinstance(prompt, str):
-            return await tokenizer.truncated(prompt, limit, keep_end=keep_end) or prompt
-        if isinstance(prompt, list) and all(type(token) is int for token in prompt):
-            return prompt[-limit:] if keep_end else prompt[:limit]
-        raise unsupported("truncate_prompt_tokens", "Only texts and lists of tokens can be cut.")
-
-    prompt = document.get("prompt")
-    if isinstance(prompt, list) and not any(type(each) is int for each in prompt):
-        edit.put("prompt", [await cut(each) for each in prompt])
-    else:
-        edit.put("prompt", await cut(prompt))
+    edit.put("prompt", await tokenizer.cut(document.get("prompt"), limit, keep_end=keep_end))
