@@ -54,6 +54,7 @@ def test_constraints_that_the_engine_would_skip_hold(gateway):
             COUNT | {"max_tokens": 9, "response_format": {"type": "json_object", "schema": DIGITS}},
             r'"\d\d-\w\."\s*',
         ),
+        (HI | {"max_tokens": 8, "response_format": {"type": "json_object"}}, r"(?s)\s*[{`].*"),
         (HI | {"guided_choice": ['né "x"', "né y"]}, 'né ("x"|y)'),
         (
             {"inputs": "Hi", "parameters": {"grammar": {"type": "regex", "value": r"\d{2}(px|)!"}}},

@@ -127,7 +127,9 @@ def test_a_vector_can_keep_its_own_length(embedder):
 
 def test_token_ids_get_one_warning_and_foreign_ones_the_remedy(embedder):
     remedy = "check_embedding_ctx_length=False"
-    assert [embedder.post("/invocations", {"input": [[32, 8415]]}).status for _ in "ab"] == [200] * 2
+    assert [embedder.post("/invocations", {"input": [[32, 8415]]}).status for _ in "ab"] == [
+        200
+    ] * 2
     refused = embedder.post("/invocations", {"input": [[32, 99999]]})
     assert remedy in refused.json()["error"]["message"]
     wait_for(lambda: '"outcome":"invalid_value"' in embedder.log, "the last request's line")

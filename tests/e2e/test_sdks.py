@@ -229,3 +229,11 @@ def test_invocations_count_under_the_callers_route(gateway, path, body, event_ty
         assert prompt_tokens(events[0].message) == line["prompt_tokens"]
     else:
         assert events[-1].response.usage.input_tokens == line["prompt_tokens"]
+
+
+def test_chat_joins_system_messages_for_a_template_that_takes_only_one(gateway):
+    messages = [{"role": "system", "content": "A"}, GO, {"role": "developer", "content": "B"}]
+    messages.append({"role": "assistant", "content": ""})
+    prompt = gateway.post("/apply-template", {"messages": messages}).json()["prompt"]
+    assert prompt.startswith("<|im_start|>system\nA\n\nB<|im_end|>")
+    assert prompt.rstrip().endswith("Go<|im_end|>\n<|im_start|>assistant")

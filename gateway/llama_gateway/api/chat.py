@@ -31,8 +31,19 @@ def _logprobs(edit: Edit, value: Any, name: str) -> None:
 def _top_logprobs(edit: Edit, value: Any, name: str) -> None:
     if value == 0 and edit.document.get("logprobs"):
         edit.put(name, 1)  # Asked for no alternative, the engine gives no probability at all.
-    elif value == 0:
+    elif value == 0 or edit.document.get("logprobs") is False:
         edit.drop(name)
+    else:
+        edit.offer("logprobs", True)
+
+
+def _template_arguments(edit: Edit, value: Any, name: str) -> None:
+    edit.changed |= fields.coerce(value, "enable_thinking", bool)
+
+
+def _continue(edit: Edit, value: Any, name: str) -> None:
+    if value:  # The engine refuses its own default here.
+        edit.offer("add_generation_prompt", False)
 
 
 def _functions(edit: Edit, value: Any, name: str) -> None:
@@ -63,7 +74,8 @@ FIELDS: dict[str, Rule[Edit]] = {
         "Functions. A `strict` one's [schema](#schemas) is enforced.", conversation.tools
     ),
     **each("tool_choice reasoning_effort reasoning_format", rules.HONOURED_IF_SET),
-    **each("chat_template_kwargs continue_final_message", rules.HONOURED_IF_SET),
+    "chat_template_kwargs": Rule(rules.HONOURED.note, _template_arguments, (*rules.EMPTY, 0)),
+    "continue_final_message": Rule(rules.HONOURED.note, _continue),
     **each("parallel_tool_calls add_generation_prompt echo", rules.HONOURED),
     "logprobs": Rule(rules.HONOURED.note, _logprobs),
     "top_logprobs": Rule("Honoured. With 0, one alternative is given.", _top_logprobs),

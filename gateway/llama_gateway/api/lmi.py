@@ -39,7 +39,7 @@ FIELDS: dict[str, Rule[Edit]] = {
 }
 _TABLE = Table(shared.FIELDS | FIELDS)
 _KNOWN = {*_TABLE, "truncate_prompt_tokens"}
-_NOT_PARAMETERS = {"parameters", "options", "format", "n", "max_length", "min_length"}
+_NOT_PARAMETERS = {"parameters", "options", "format", "text", "n", "max_length", "min_length"}
 _ONLY_TEI = ("normalize", "dimensions", "prompt_name", "truncation_direction")
 _SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _FINISH_REASONS = {"limit": "length", "word": "stop_sequence"}

@@ -4,8 +4,9 @@ import logging
 from functools import partial
 from typing import Any
 
-from llama_gateway.api import fields
-from llama_gateway.api.job import Job, own_reply, width
+from llama_gateway.api import chat, fields
+from llama_gateway.api.checks import tokens
+from llama_gateway.api.job import Job, Target, own_reply, width
 from llama_gateway.api.media import attachments, selection
 from llama_gateway.api.media.load import PROJECTOR_REMEDY, Loader
 from llama_gateway.api.media.pages import Pages
@@ -28,12 +29,14 @@ _NO_TIME = (
 
 async def read_images(job: Job, document: Document) -> Reply:
     images = _images_of(document)
-    options = await offload(job.size, _options_of, document)
     chosen = selection.read(document)
     target = await resolve(job, job.registry.route("/v1/chat/completions"), document.get("model"))
     if target.features.llama and not target.features.vision:
         message = f"OCR needs a model that reads images. {PROJECTOR_REMEDY}"
         raise GatewayError(501, "ocr_not_supported", message)
+    options = await offload(job.size, _options_of, document, target)
+    if target.features.llama:
+        await tokens.prepare(job, target, options)
     bulk, loader, at_once = job.in_bulk(target.model), Loader(len(images)), width(target.model)
     job.request.expect(len(images))
     refusals: list[GatewayError] = []
@@ -83,15 +86,20 @@ def _images_of(document: Document) -> list[Any]:
     return images
 
 
-def _options_of(document: Document) -> Document:
-    """The prompt, and the chat fields that go with every image."""
+def _options_of(document: Document, target: Target) -> Document:
+    """The prompt, and a checked chat request whose last message stands for each image's."""
     fields.coerce_scalars(document)
     fields.check_containers(document)
     if document.get("stream"):
         log.warning("An OCR request asks for a stream. Its results are sent whole.")
-    given = {k: v for k, v in document.items() if v is not None and k not in _NOT_OPTIONS}
+    given = {k: v for k, v in document.items() if v not in (None, "") and k not in _NOT_OPTIONS}
+    given["messages"] = [{"role": "user", "content": ""}]
+    if target.features.llama:
+        chat.SPEC.check(given, target)
     if not isinstance(given.get("prompt", ""), str):
         raise invalid("prompt", "'prompt' must be a text.")
+    if limit := given.pop("max_completion_tokens", None):
+        given["max_tokens"] = limit
     return _DEFAULTS | given
 
 
@@ -101,7 +109,7 @@ def _chat_request(options: Document, image_url: str) -> Document:
         {"type": "image_url", "image_url": {"url": image_url}},
         {"type": "text", "text": request.pop("prompt")},
     ]
-    return request | {"messages": [{"role": "user", "content": content}]}
+    return request | {"messages": [*request["messages"][:-1], {"role": "user", "content": content}]}
 
 
 def _page_result(answer: Document) -> Document:

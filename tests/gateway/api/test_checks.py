@@ -1,6 +1,7 @@
 """The tables of fields: what the engine is sent for each spelling, and what is refused."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from llama_gateway.api.checks import generation
 from llama_gateway.errors import GatewayError
 from llama_gateway.serving.types import Features, Head
 from tests.gateway.api.conftest import Recorder, reply
+from tests.support.pictures import b64, swatch
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
 HI = {"role": "user", "content": "Hi"}
@@ -95,6 +97,7 @@ async def test_a_clean_request_is_sent_byte_for_byte(fields):
         {"structured_outputs": {"json": SCHEMA, "regex": None}},
         {"grammar": {"type": "json", "value": SCHEMA}},
         {"parameters": {"guided_json": SCHEMA}},
+        {"nvext": {"guided_json": SCHEMA}},
     ],
 )
 async def test_every_spelling_of_a_schema_reaches_the_engine(route, fields):
@@ -146,6 +149,10 @@ async def test_every_spelling_of_a_schema_reaches_the_engine(route, fields):
             },
             {"messages": [{"role": "assistant", "tool_calls": [CALL]}]},
         ),
+        (CHAT, {"n_predict": -1, "max_tokens": 4, "repeat_penalty": 0}, {"max_tokens": 4}),
+        (CHAT, {"logprobs": False, "top_logprobs": 3, "samplers": ""}, {"logprobs": False}),
+        (CHAT, {"top_logprobs": 3}, {"logprobs": True, "top_logprobs": 3}),
+        (CHAT, {"tools": [{"type": "function", "name": "f"}]}, {"tools": [TOOL]}),
         (TEXT, {"logprobs": 0, "suffix": ""}, {"logprobs": 1}),
         (TEXT, {"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
         (
@@ -185,6 +192,69 @@ async def test_fields_mean_what_their_sender_meant(route, fields, expected):
 async def test_what_cannot_be_honoured_is_refused_by_name(route, name, value):
     with pytest.raises(GatewayError, match=name) as caught:
         await sent(route, {name: value})
+    assert (caught.value.status, caught.value.param) == (400, name)
+
+
+HI_PARTS = {"role": "user", "content": [{"type": "text", "text": "Hi"}]}
+RESULT = {"role": "tool", "tool_call_id": "a"}
+
+
+@pytest.mark.parametrize(
+    ("messages", "expected"),
+    [
+        ([{"role": "human", "content": "Hi"}, {"role": "ai", "content": None}], [HI]),
+        ([HI | {"content": ["Hi"]}], [HI_PARTS]),
+        ([HI | {"content": {"type": "input_text", "text": "Hi"}}], [HI_PARTS]),
+        ([{"role": "user", "parts": [{"text": "Hi"}]}], [HI_PARTS | {"parts": [{"text": "Hi"}]}]),
+        ([RESULT | {"content": [{"a": 1}]}], [RESULT | {"content": '[{"a":1}]'}]),
+        ([RESULT], [RESULT | {"content": ""}]),
+        (
+            [{"role": "assistant", "content": [{"type": "reasoning", "text": "Hm"}]}, HI],
+            [{"role": "assistant", "content": "", "reasoning_content": "Hm"}, HI],
+        ),
+    ],
+)
+async def test_history_as_frameworks_store_it(messages, expected):
+    assert await sent(CHAT, {"messages": messages}) == {"messages": expected}
+
+
+@pytest.mark.parametrize(
+    ("fields", "is_anthropics"),
+    [
+        ({"anthropic_version": "bedrock-2023-05-31"}, True),
+        ({"tools": [{"name": "f", "input_schema": SCHEMA}]}, True),
+        ({"messages": [HI | {"content": [{"type": "tool_result", "content": "1"}]}]}, True),
+        ({"system": "Be brief.", "messages": [HI_PARTS]}, False),
+    ],
+)
+async def test_anthropics_body_is_recognised_where_chat_could_not_hold_it(fields, is_anthropics):
+    answer = json.loads(await engine().post(PLAIN[CHAT] | fields))
+    assert (answer.get("type") == "message") == is_anthropics
+
+
+async def test_ocr_reads_chats_fields_as_chat_does():
+    pipeline = engine()
+    pipeline.known = replace(pipeline.known, vision=True)
+    fields = {"guided_json": SCHEMA, "max_new_tokens": 9, "system": "Be brief.", "prompt": ""}
+    await pipeline.post({"image": b64(swatch())} | fields)
+    request = pipeline.calls[0].document
+    assert (request["response_format"], request["max_tokens"]) == (WRAPPED, 9)
+    system, user = request["messages"]
+    assert (system["content"], user["content"][1]["text"][:7]) == ("Be brief.", "Extract")
+
+
+@pytest.mark.parametrize(
+    ("body", "name"),
+    [
+        ({"inputs": ["a"], "prompt_name": "query"}, "prompt_name"),
+        ({"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
+        ({"input": "a", "truncate": "maybe"}, "truncate"),
+        ({"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields"),
+    ],
+)
+async def test_what_vectors_cannot_honour_is_refused_by_name(body, name):
+    with pytest.raises(GatewayError, match=name) as caught:
+        await engine().post(body)
     assert (caught.value.status, caught.value.param) == (400, name)
 
 

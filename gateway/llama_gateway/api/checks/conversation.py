@@ -2,22 +2,33 @@
 
 from typing import Any
 
+from llama_gateway.api.checks import content
 from llama_gateway.api.checks.rules import Edit, unsupported
 from llama_gateway.api.schemas.rewrite import for_engine
 from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 
 _SYSTEM = ("system", "developer")
+_TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
+_TOOL_KEYS["input_schema"] = "parameters"
 _OPTIONAL = ("name", "tool_call_id", "reasoning_content")  # The engine refuses a null in these.
 
 
 def messages(edit: Edit, value: Any, name: str) -> None:
     for index, message in enumerate(value):
-        if len(message) > 2 or "content" not in message:
+        if len(message) > 2 or type(message.get("content")) is not str:
             _mend_message(edit, message, f"{name}[{index}]")
+    if len(value) > 1 and content.is_placeholder(value[-1]) and not _continues(edit.document):
+        value.pop()  # The engine would continue it, and older ones then write its role as text.
+        edit.changed = True
     may_repeat = edit.features.template_caps.get("supports_later_system", True)
     if not may_repeat and any(message["role"] in _SYSTEM for message in value[1:]):
         _join_system_messages(edit, [])
+
+
+def _continues(document: Document) -> bool:
+    is_asked = document.get("continue_final_message")
+    return bool(is_asked or document.get("add_generation_prompt") is False)
 
 
 def _mend_message(edit: Edit, message: Document, place: str) -> None:
@@ -35,6 +46,7 @@ def _mend_message(edit: Edit, message: Document, place: str) -> None:
         inner.offer("tool_calls", [{"type": "function", "function": call}])
     if message["role"] == "function":
         inner.put("role", "tool")
+    content.mend(inner)
     if images := message.get("images"):
         inner.drop("images")
         _attach(inner, images, f"{place}.images")
@@ -52,13 +64,13 @@ def _mend_message(edit: Edit, message: Document, place: str) -> None:
 
 def _attach(message: Edit, images: Any, place: str) -> None:
     images = images if isinstance(images, list) else [images]
-    content = message.document.get("content") or []
-    if isinstance(content, str):
-        content = [{"type": "text", "text": content}]
-    if not (isinstance(content, list) and all(isinstance(each, str) for each in images)):
+    given = message.document.get("content") or []
+    if isinstance(given, str):
+        given = [{"type": "text", "text": given}]
+    if not (isinstance(given, list) and all(isinstance(each, str) for each in images)):
         raise invalid(place, f"'{place}' must hold base64, data URIs or URLs, beside a text.")
     parts = [{"type": "image_url", "image_url": {"url": each}} for each in images if each]
-    message.put("content", parts + content)
+    message.put("content", parts + given)
 
 
 def images(edit: Edit, value: Any, name: str) -> None:
@@ -85,8 +97,8 @@ def _join_system_messages(edit: Edit, texts: list[str]) -> None:
     edit.put("messages", [{"role": "system", "content": "\n\n".join(texts)}, *history])
 
 
-def _texts(content: Any, place: str) -> list[str]:
-    parts = content if isinstance(content, list) else [content]
+def _texts(value: Any, place: str) -> list[str]:
+    parts = value if isinstance(value, list) else [value]
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
         raise invalid(place, f"'{place}' must be a text, or a list of text parts.")
@@ -96,8 +108,15 @@ def _texts(content: Any, place: str) -> list[str]:
 def tools(edit: Edit, value: Any, name: str) -> None:
     """The model is shown a tool's schema, so only a strict one is rewritten for the engine."""
     for index, tool in enumerate(value if isinstance(value, list) else ()):
-        if not (isinstance(tool, dict) and isinstance(function := tool.get("function"), dict)):
+        if not (isinstance(tool, dict) and tool.get("type") in (None, "function")):
             continue
+        function = tool.get("function")
+        if function is None and "name" in tool:  # This is the form of Responses, or Anthropic's.
+            function = {_TOOL_KEYS[key]: tool[key] for key in tool if key in _TOOL_KEYS}
+        if not isinstance(function, dict):
+            continue
+        if tool.get("type") is None or "function" not in tool:
+            value[index], edit.changed = {"type": "function", "function": function}, True
         inner = Edit(function, edit.features)
         for key in ("description", "parameters"):
             if key in function and function[key] is None:

@@ -11,6 +11,13 @@ from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 
 _ANY_OBJECT = {"type": "object"}
+# Any other constraint says more than these do, and replaces them.
+_LOOSE = (
+    {"type": "text"},
+    {"type": "json_object"},
+    _ANY_OBJECT,
+    {"type": "json_schema", "json_schema": {"schema": _ANY_OBJECT}},
+)
 _WRAPPER_KEYS = {"name", "description", "strict", "schema"}
 _LONGEST_PATTERN = 20_000
 
@@ -27,10 +34,11 @@ def _response_format(edit: Edit, value: Any, name: str) -> None:
     elif kind == "text" or (kind in EMPTY and schema is None and "properties" not in value):
         return
     elif kind == "json_object" and schema is None:
-        if "messages" not in edit.document or edit.document.get("grammar"):
-            edit.drop(name)
-            if "json_schema" not in edit.document:
-                _require_schema(edit, _ANY_OBJECT, name)
+        edit.drop(name)  # Older engines ignore it unless it has a schema.
+        if "json_schema" in edit.document:
+            _json_schema(edit, edit.document["json_schema"], "json_schema")
+        else:
+            _require_schema(edit, _ANY_OBJECT, name)
     elif kind in (None, "", "json", "json_object", "json_schema") and schema is not None:
         # The engine's own spellings stay as they are, so that a clean body does.
         is_read = "messages" in edit.document and isinstance(schema, dict)
@@ -91,7 +99,7 @@ def _check_alone(edit: Edit, name: str) -> None:
     for other in ("grammar", "json_schema", "response_format"):
         if other == name or (given := document.get(other)) is None:
             continue
-        if given in ({"type": "text"}, {"type": "json_object"}, _ANY_OBJECT):  # These say less.
+        if given in _LOOSE:
             edit.drop(other)
         else:
             message = f"'{name}' cannot be used beside another schema or grammar. Send only one."
@@ -103,7 +111,7 @@ def _json_schema(edit: Edit, value: Any, name: str) -> None:
     if "messages" in document and document.keys().isdisjoint(("tools", "response_format")):
         _check_alone(edit, name)
         if isinstance(value, dict) and (_unwrapped(value) is value or not value):
-            edit.put(name, for_engine(value, name))
+            edit.put(name, for_engine(value or _ANY_OBJECT, name))
             return
     _require_schema(edit, value, name)
 

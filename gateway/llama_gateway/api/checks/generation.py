@@ -102,6 +102,12 @@ def _lora(edit: Edit, value: Any, name: str) -> None:
     edit.put(name, adapters)
 
 
+def _limit(edit: Edit, value: Any, name: str) -> None:
+    """A placeholder in one spelling must not beat a real limit in another."""
+    if value <= 0 and any((edit.document.get(each) or 0) > 0 for each in _LIMITS):
+        edit.drop(name)
+
+
 def _do_sample(edit: Edit, value: Any, name: str) -> None:
     if not value:
         edit.put("temperature", 0)
@@ -140,9 +146,11 @@ _NO_EXTRAS = "The answer cannot hold this. /tokenize and /apply-template give a 
 _ENVELOPE: Rule[Edit] = Rule("An object's members count as fields of the request.")
 
 FIELDS: dict[str, Rule[Edit]] = {
-    **each("max_tokens max_completion_tokens n seed stream stream_options temperature", HONOURED),
+    **each("max_tokens n seed stream stream_options temperature", HONOURED),
+    **each("max_completion_tokens n_predict", Rule(HONOURED.note, _limit)),
+    "repeat_penalty": Rule(HONOURED.note, HONOURED_IF_SET.apply, (*EMPTY, 0)),
     **each("top_p top_k min_p typical_p frequency_penalty presence_penalty ignore_eos", HONOURED),
-    "dry_sequence_breakers": HONOURED_IF_SET,
+    **each("dry_sequence_breakers samplers", HONOURED_IF_SET),
     **each(" ".join(_ENVELOPES), _ENVELOPE),
     **each(
         "max_new_tokens max_output_tokens num_predict max_gen_len max_tokens_to_sample maxTokens",
@@ -174,7 +182,9 @@ FIELDS: dict[str, Rule[Edit]] = {
     **each("top_a watermark watermarking", refused(_NO_SAMPLER)),
     **each("prompt_logprobs logprob_token_ids", refused(_NO_LOGPROBS)),
     **each("return_token_ids return_tokens_as_token_ids return_prompt_text", refused(_NO_EXTRAS)),
-    "skip_special_tokens": refused("Start the engine with --special to see them.", unless=True),
+    "skip_special_tokens": refused(
+        "Leave this out. The engine's --special shows them.", unless=True
+    ),
     "prompt_embeds": refused("The engine takes only text and tokens."),
     **each("length_penalty early_stopping", harmless("It applies only to beam search.")),
     "spaces_between_special_tokens": harmless("Special tokens are not shown."),
