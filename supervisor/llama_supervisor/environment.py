@@ -8,6 +8,8 @@ _READ = re.compile(
     r"(LLAMA|SM|SAGEMAKER|OPTION|HF|HUGGING_?FACE|AWS|OTEL|XDG)_.*"
     r"|MODEL_ENDPOINT|TMPDIR|CUDA_VISIBLE_DEVICES|CUDACXX|CXX"
 )
+# SageMaker has been seen to give an inference component this in place of an empty value.
+_SAGEMAKERS_EMPTY = "__MAEVE_EMPTY_STRING_PLACEHOLDER__"
 _CLOSING = {'"': '"', "'": "'", "\u201c": "\u201d", "\u2018": "\u2019"}
 
 
@@ -27,7 +29,8 @@ def unquoted(text: str) -> str:
 def corrections(environ: Mapping[str, str]) -> dict[str, str]:
     """The variables whose values were meant otherwise, with those values."""
     meant = {name: unquoted(text) for name, text in environ.items() if _READ.fullmatch(name)}
-    return {
+    emptied = {name: "" for name, text in environ.items() if text == _SAGEMAKERS_EMPTY}
+    return emptied | {
         name: text
         for name, text in meant.items()
         if text != environ[name] and not _quotes_are_part_of_keys(name, text)

@@ -30,3 +30,9 @@ def test_only_our_variables_change_and_no_key_is_split_or_lost():
     ours = ("OPTION_TGI_COMPAT", "HF_TOKEN", "AWS_REGION", "LLAMA_API_KEY", "SM_LLAMA_CPP_MODEL")
     assert corrections(dict.fromkeys((*ours, "PS1"), "'a'")) == dict.fromkeys(ours, "a")
     assert corrections({"LLAMA_API_KEY": '"a,b"', "SM_LLAMA_CPP_API_KEY": '""'}) == {}
+
+
+def test_sagemakers_placeholder_is_an_empty_value():
+    names = ("SM_LLAMA_CPP_JINJA", "A_BACKENDS_OWN")
+    given = dict.fromkeys(names, "__MAEVE_EMPTY_STRING_PLACEHOLDER__")
+    assert corrections(given) == dict.fromkeys(names, "")
