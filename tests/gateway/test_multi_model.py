@@ -62,7 +62,9 @@ def test_a_models_life(gateway, folder):
     assert gateway.get(path).json() == described
     assert "512" in engines(gateway)[0].cmdline()
 
-    answer = gateway.post(f"{path}/invoke", chat("hosted") | {"model": "another"})
+    target = {"X-Amzn-SageMaker-Target-Model": "team/a b.tar.gz"}
+    answer = gateway.post(f"{path}/invoke", chat("hosted") | {"model": "another"}, target)
+    wait_for(lambda: '"target_model":"team/a%20b.tar.gz"' in gateway.log, "the log")
     assert answer.json()["model"] == "model-1"
     assert answer.headers["X-Amzn-SageMaker-Custom-Attributes"].startswith("request_id=")
     assert gateway.post(f"{path}/invoke", {"input": "a"}).status == 400

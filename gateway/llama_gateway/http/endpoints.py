@@ -133,6 +133,8 @@ async def _invoke_hosted(context: Context) -> Answer:
     name, _, action = context.path.removeprefix("/models/").rpartition("/")
     if action != "invoke":
         raise GatewayError(404, "not_found", "To call a model, POST to /models/NAME/invoke.")
+    # The name in the path is SageMaker's own. Only this header says what the caller asked for.
+    context.request.targeted(context.http.headers.get("X-Amzn-SageMaker-Target-Model", ""))
     return await _invocations(context, name)
 
 

@@ -76,6 +76,9 @@ class Request:
     def adapted(self, name: str) -> None:
         self.record.adapter = name
 
+    def targeted(self, target_model: str) -> None:
+        self.record.target_model = target_model
+
     def waited(self, seconds: float) -> None:
         self.record.queue_seconds = (self.record.queue_seconds or 0) + seconds
         self._leave_backlog()

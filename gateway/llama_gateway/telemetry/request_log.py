@@ -26,6 +26,7 @@ class RequestRecord:
     path: str = ""  # This is the caller's text, still percent-encoded and without its query.
     backend: str = NO_BACKEND
     adapter: str = ""
+    target_model: str = ""  # This is the caller's text too, on a multi-model endpoint.
     key_name: str = ""  # The operator gave the caller's key this name.
     status: int = 0
     outcome: str = ""  # This is "ok", or the code of what went wrong.
@@ -75,7 +76,9 @@ def log_request(record: RequestRecord) -> None:
     if record.key_name:
         fields["key"] = record.key_name
     if record.route == "other":
-        fields["path"] = quote(record.path, safe="/%:", errors="replace")[:_LONGEST_PATH]
+        fields["path"] = _escaped(record.path)
+    if record.target_model:
+        fields["target_model"] = _escaped(record.target_model)
     if record.trace_id:
         fields["trace_id"] = record.trace_id
     if record.adapter:
@@ -89,6 +92,10 @@ def log_request(record: RequestRecord) -> None:
     with suppress(OSError):
         sys.stderr.buffer.write(line + b"\n")
         sys.stderr.buffer.flush()
+
+
+def _escaped(path: str) -> str:
+    return quote(path, safe="/%:", errors="replace")[:_LONGEST_PATH]
 
 
 def _milliseconds(seconds: float | None) -> float | None:
