@@ -44,13 +44,7 @@ def parse(arguments):
     action("--update", action="store_true", help="move the running endpoint to these options")
     action("--delete", action="store_true", help="delete what was made under --name")
     options = parser.parse_args(arguments)
-    needed = [
-        "image",
-        "role",
-        "model",
-        "instance_type",
-        *(["memory_mb"] if options.adapter else []),
-    ]
+    needed = ["image", "role", "model", "instance_type"] + ["memory_mb"] * bool(options.adapter)
     missing = [f"--{name}".replace("_", "-") for name in needed if not getattr(options, name)]
     is_prefix = re.fullmatch(r"(?i)s3://.+(?<!\.gguf)(?<!\.tar\.gz)", options.model or "")
     least, most = options.instances, options.max_instances
@@ -121,17 +115,26 @@ def configuration(options, version, instances):
     return {"ProductionVariants": [variant], "ExecutionRoleArn": options.role}
 
 
-def components(options, version):
+def components(options, version, existing):
     """The model becomes the inference component NAME-base, and each adapter one on top of it."""
     base, resources = f"{options.name}-base", {"MinMemoryRequiredInMb": options.memory_mb}
     if has_gpu(options):
         resources["NumberOfAcceleratorDevicesRequired"] = 1
     model = {"ModelName": version, "ComputeResourceRequirements": resources}
     copies = {"RuntimeConfig": {"CopyCount": options.instances}}
-    yield base, {"Specification": model | {"StartupParameters": START}, **copies}
+    wanted = {base: {"Specification": model | {"StartupParameters": START}, **copies}}
     for name, uri in (each.split("=", 1) for each in options.adapter):
         adapter = {"BaseInferenceComponentName": base, "Container": {"ArtifactUrl": uri}}
-        yield name, {"Specification": adapter}
+        wanted[name] = {"Specification": adapter}
+    for name, fields in wanted.items():
+        fields["InferenceComponentName"] = name
+        if name in existing:
+            yield "sagemaker", "update_inference_component", fields
+        else:
+            fields |= {"VariantName": "AllTraffic"} if name == base else {}
+            yield "sagemaker", "create_inference_component", fields | {"EndpointName": options.name}
+    for name in sorted(set(existing) - set(wanted)):
+        yield "sagemaker", "delete_inference_component", {"InferenceComponentName": name}
 
 
 def scaling_target(name):
@@ -142,10 +145,24 @@ def scaling_target(name):
     }
 
 
+def autoscaling(options):
+    target = scaling_target(options.name)
+    bounds = {"MinCapacity": options.instances, "MaxCapacity": options.max_instances}
+    yield SCALING, "register_scalable_target", target | bounds
+    metric = {"PredefinedMetricType": "SageMakerVariantConcurrentRequestsPerModelHighResolution"}
+    tracking = {"PredefinedMetricSpecification": metric, "TargetValue": options.concurrency}
+    policy = {"PolicyName": options.name, "PolicyType": "TargetTrackingScaling"}
+    policy["TargetTrackingScalingPolicyConfiguration"] = tracking
+    yield SCALING, "put_scaling_policy", target | policy
+
+
 def deployment(options, look_up):
     """Each call is a service, an operation and its parameters."""
     name, version, instances = options.name, options.name, options.instances
     endpoint, target, keeps_scaling = {"EndpointName": name}, scaling_target(name), False
+    existing = component_names(name, look_up) if options.update else []
+    if existing and not options.adapter:
+        raise RuntimeError("This endpoint has inference components. Give every --adapter again.")
     if options.update:  # Models and configurations never change, so each update makes new ones.
         version = f"{name}-{time.time_ns() // 10**6}"
         if (running := look_up("describe_endpoint", **endpoint)) and options.max_instances:
@@ -161,22 +178,10 @@ def deployment(options, look_up):
     if options.update and not keeps_scaling:  # An autoscaled variant cannot change its type.
         yield SCALING, "deregister_scalable_target", target
     yield "sagemaker", "update_endpoint" if options.update else "create_endpoint", config | endpoint
-    for each, fields in components(options, version) if options.adapter else ():
-        fields["InferenceComponentName"] = each
-        if options.update and each in component_names(name, look_up):
-            yield "sagemaker", "update_inference_component", fields
-        else:
-            place = endpoint if each != f"{name}-base" else endpoint | {"VariantName": "AllTraffic"}
-            yield "sagemaker", "create_inference_component", fields | place
+    if options.adapter:
+        yield from components(options, version, existing)
     if options.max_instances:
-        bounds = {"MinCapacity": options.instances, "MaxCapacity": options.max_instances}
-        yield SCALING, "register_scalable_target", target | bounds
-        metric = "SageMakerVariantConcurrentRequestsPerModelHighResolution"
-        tracking = {"PredefinedMetricSpecification": {"PredefinedMetricType": metric}}
-        policy = {"PolicyName": name, "PolicyType": "TargetTrackingScaling"}
-        tracking["TargetValue"] = options.concurrency
-        policy["TargetTrackingScalingPolicyConfiguration"] = tracking
-        yield SCALING, "put_scaling_policy", target | policy
+        yield from autoscaling(options)
     if options.update:
         yield from old_versions(name, look_up, keep=version)
 
@@ -226,13 +231,15 @@ def wait(operation, parameters):
         print(f"{time.monotonic() - began:5.0f} s  {status}", flush=True)
         if status not in ("Creating", "Updating", "SystemUpdating", "RollingBack", "Deleting"):
             # After a failed update, the earlier version is in service again.
-            if status == "InService" and verb != "delete" and runs(found) == runs(parameters):
+            is_serving = status == "InService" and verb != "delete"
+            if is_serving and version_of(parameters) in (None, version_of(found)):
                 return
             raise RuntimeError(f"{operation} failed: {found.get('FailureReason', status)}")
         time.sleep(POLL_SECONDS)
 
 
-def runs(fields):
+def version_of(fields):
+    """An adapter has none."""
     return fields.get("EndpointConfigName") or fields["Specification"].get("ModelName")
 
 
@@ -266,8 +273,10 @@ def main(arguments=None):
     except (BotoCoreError, ClientError, RuntimeError) as error:
         failures.append(str(error))
     if failures:
-        logs = f"The gateway logs to CloudWatch, under /aws/sagemaker/Endpoints/{options.name}"
-        remedy = f"--name {options.name} --delete removes whatever has that name."
+        name = options.name
+        group = f"InferenceComponents/{name}-base" if options.adapter else f"Endpoints/{name}"
+        logs = f"The gateway logs to CloudWatch, under /aws/sagemaker/{group}"
+        remedy = f"--name {name} --delete removes whatever has that name."
         again = "Mend that and run --update again, which also restores any autoscaling."
         sys.exit("\n".join([*failures, logs, again if options.update else remedy]))
 

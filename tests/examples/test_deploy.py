@@ -183,6 +183,10 @@ def test_adapters_are_components_on_a_base(aws, dry_run):
     [model] = deploy.client_of("sagemaker").list_models()["Models"]
     assert aws.components["llama-gateway-base"]["ModelName"] == model["ModelName"]
     assert aws.components["tax"]["Container"] == {"ArtifactUrl": "s3://bucket/tax.tar.gz"}
+    with pytest.raises(SystemExit, match="every --adapter"):
+        deploy.main([*BASICS, "--update"])
+    deploy.main([*BASICS, *ADAPTERS, "--update"])
+    assert list(aws.components) == ["llama-gateway-base", "legal"]
     deploy.main(["--delete"])
     assert (everything(), aws.components) == ([], {})
 
