@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import tempfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import psutil
@@ -16,8 +16,10 @@ import pytest
 import yaml
 
 from llama_gateway.tools.sagemaker.stream import read_records, text_of
+from tests.support.adapters import FOLDER, TRAINED
 from tests.support.gateway import Gateway, free_port, wait_for
 from tests.support.real_models import chat_model
+from tests.support.sagemaker import boto3_client, local_runtime
 
 HERE = Path(__file__).parent
 PARIS = "The capital of France is Paris."
@@ -36,12 +38,12 @@ def output(*command):
 class Image:
     root: Path
     config: dict
-    models: Path
+    files: Path  # The container sees this as /opt/ml.
 
     def command(self, user, *command, **env):
         settings = [*self.config["Env"], *(f"{name}={value}" for name, value in env.items())]
         namespaces = ["unshare", "--mount", "--pid", "--fork", "--kill-child"]
-        contain = [HERE / "contain.sh", self.root, str(user), self.models]
+        contain = [HERE / "contain.sh", self.root, str(user), self.files]
         return [*namespaces, *contain, "env", "-i", *settings, *command]
 
     @contextmanager
@@ -60,6 +62,11 @@ class Image:
                 process.kill()
                 process.wait()
 
+    def on_sagemaker(self, user=0, **env):
+        """Start it as SageMaker does."""
+        env |= {"SAGEMAKER_BIND_TO_PORT": (port := free_port()), "SM_LLAMA_CPP_THREADS": 1}
+        return self.run(user, port, *self.config["Entrypoint"], "serve", **env)
+
     def healthy(self, gateway, user):
         _, *check = self.config["Healthcheck"]["Test"]
         enter = ["nsenter", f"-t{init(gateway).pid}", "-m", "-p", "-r", f"-S{user}", f"-G{user}"]
@@ -72,6 +79,15 @@ def init(gateway):
     return process
 
 
+def lay_out(files):
+    """Put a model and an adapter component where SageMaker would unpack them."""
+    (files / "model").mkdir()
+    shutil.copy(chat_model(), files / "model/model.gguf")
+    shutil.copytree(FOLDER / "pirate", files / "models/pirate/model")
+    output("chmod", "-R", "a+rX", files)
+    return files
+
+
 @pytest.fixture(scope="module")
 def image():
     assert os.geteuid() == 0, "These tests make mounts and change users, so run them as root."
@@ -79,19 +95,16 @@ def image():
     config = json.loads(output("buildah", "inspect", "--type", "image", name))["Docker"]["config"]
     container = output("buildah", "from", "--pull-never", name)
     try:
-        with tempfile.TemporaryDirectory() as models:
-            Path(models).chmod(0o755)
-            Path(shutil.copy(chat_model(), Path(models, "model.gguf"))).chmod(0o644)
-            yield Image(Path(output("buildah", "mount", container)), config, Path(models))
+        with tempfile.TemporaryDirectory() as files:
+            root = Path(output("buildah", "mount", container))
+            yield Image(root, config, lay_out(Path(files)))
     finally:
         output("buildah", "rm", container)
 
 
 @pytest.mark.parametrize("user", [0, 1000])
 def test_sagemakers_contract(image, user):
-    port = free_port()
-    env = {"SAGEMAKER_BIND_TO_PORT": port, "SM_LLAMA_CPP_THREADS": 1}
-    with image.run(user, port, *image.config["Entrypoint"], "serve", **env) as gateway:
+    with image.on_sagemaker(user) as gateway:
         [engine] = init(gateway).children()
         assert (engine.uids().real, engine.cmdline()[0]) == (user, "/opt/llama.cpp/llama-server")
         assert gateway.post("/ping", b"").status == 200
@@ -107,6 +120,67 @@ def test_sagemakers_contract(image, user):
         init(gateway).terminate()
         assert "".join(map(text_of, read_records(stream))).startswith(PARIS)
         assert gateway.process.wait(30) == 0
+
+
+def test_a_multi_model_endpoint(image, tmp_path):
+    """SageMaker gives it no model at the start, and then loads some until it gets a 507."""
+    (tmp_path / "model").mkdir()
+    shutil.copytree(image.files / "model", tmp_path / "models/chat/model")
+    env = {"SAGEMAKER_MULTI_MODEL": "true", "SM_LLAMA_CPP_CTX_SIZE": 512}
+    empty = replace(image, files=tmp_path)
+    with empty.on_sagemaker(**env, LLAMA_GATEWAY_MEMORY="1400MiB") as gateway:
+
+        def load(name):
+            body = {"model_name": name, "url": "/opt/ml/models/chat/model"}
+            return gateway.post("/models", body).status
+
+        assert gateway.get("/models").json() == {"models": []}
+        assert empty.healthy(gateway, 0)
+        assert (load("a"), load("a")) == (200, 409)
+        statuses = [load(name) for name in "bcde"]  # How many fit depends on the engine's build.
+        assert (set(statuses) - {200}, statuses[-1]) == ({507}, 507)
+        assert gateway.request("DELETE", "/models/a").status == 200
+        assert load("e") == 200
+        assert len(init(gateway).children()) == statuses.count(200) + 1
+        assert PARIS.encode() in gateway.post("/models/e/invoke", CHAT).body
+        assert gateway.post("/models/a/invoke", CHAT).status == 404
+
+
+def test_an_adapter_component(image):
+    """The image converts the PEFT folder by itself, although it can write only to /tmp."""
+    header = {"X-Amzn-SageMaker-Adapter-Identifier": "pirate"}
+    with image.on_sagemaker() as gateway:
+        query = "name=pirate&src=/opt/ml/models/pirate/model&preload=true&pin=false"
+        assert gateway.post(f"/adapters?{query}", None).status == 200
+        adapted = gateway.post("/invocations", CHAT | {"max_tokens": 24}, header)
+        assert TRAINED["pirate"]["answer"].encode() in adapted.body
+        assert PARIS.encode() in gateway.post("/invocations", CHAT).body
+        assert gateway.request("DELETE", "/adapters/pirate").status == 200
+        assert gateway.post("/invocations", CHAT, header).status == 404
+
+
+def test_a_stateful_session(image):
+    opening = [
+        {"role": "user", "content": "My dog is called Zorblax."},
+        {"role": "assistant", "content": "Your dog is called Zorblax."},
+    ]
+    question = [{"role": "user", "content": "What is my dog called?"}]
+    with (
+        image.on_sagemaker(SAGEMAKER_ENABLE_STATEFUL_SESSIONS="true") as gateway,
+        local_runtime(gateway.url) as url,
+    ):
+        client = boto3_client(url)
+
+        def call(session, **body):
+            return client.invoke_endpoint(
+                EndpointName="e", SessionId=session, Body=json.dumps(body)
+            )
+
+        opened = call("NEW_SESSION", requestType="NEW_SESSION", messages=opening)
+        session = opened["NewSessionId"].partition(";")[0]
+        answer = call(session, messages=question, max_tokens=16, temperature=0)
+        assert b"Zorblax" in answer["Body"].read()
+        assert call(session, requestType="CLOSE")["ClosedSessionId"] == session
 
 
 def kserves_own_arguments():
@@ -144,6 +218,7 @@ def test_the_engine_has_its_web_ui_and_the_hosts_instructions(image):
     with image.run(4242, port, *command, SAGEMAKER_BIND_TO_PORT=port) as gateway:
         page = gateway.get("/", {"Accept-Encoding": "gzip"})
         assert (page.status, page.headers.get_content_type()) == (200, "text/html")
+        assert gateway.get("/status/main.js").status == 200  # The wheel has the static files.
         [engine] = init(gateway).children()
         [variant] = set(
             re.findall(r"libggml-cpu-(.+)\.so", Path(f"/proc/{engine.pid}/maps").read_text())
@@ -180,12 +255,14 @@ def test_only_tmp_is_writable(image):
 
 def test_contents(image):
     labels = image.config["Labels"]
-    assert labels["com.amazonaws.sagemaker.capabilities.accept-bind-to-port"] == "true"
+    for capability in ("accept-bind-to-port", "multi-models"):
+        assert labels[f"com.amazonaws.sagemaker.capabilities.{capability}"] == "true"
     tools = "for t in cc c++ gcc g++ gcc-14 g++-14 clang cmake npm sh; do command -v $t; done"
     assert [Path(found).name for found in output(*image.command(0, "sh", "-c", tools)).split()] == [
         "sh"
     ]
-    output(*image.command(1000, "python", "-c", "import boto3"))
+    output(*image.command(1000, "python", "-c", "import boto3, opentelemetry.sdk, pypdfium2"))
+    assert "--n-prompt" in output(*image.command(1000, "llama-bench", "--help"))
     assert "--fit-print" in output(*image.command(1000, "llama-fit-params", "--help"))
     for folder in ("", "opt/llama.cpp", "opt/llama-gateway"):
         size = int(output("du", "-sb", image.root / folder).split()[0])
