@@ -13,7 +13,8 @@ class Line:
     def __init__(self) -> None:
         self.replays: list[Grant] = []  # They ran in a crash, so they are no more than the slots.
         self.set_aside: OrderedDict[Grant, None] = OrderedDict()  # Their callers may soon leave.
-        self.adapters = Counter[str]()  # How many wait under each set of LoRA adapters.
+        # How many wait under each set of LoRA adapters, in the order of the sets' turns.
+        self.adapters = Counter[str]()
         self._callers: OrderedDict[int | str, OrderedDict[Grant, None]] = OrderedDict()
         self._work: dict[Grant, tuple[int, int]] = {}  # Prompt and answer tokens, on arrival.
         self._slots = self._prompts = self._answers = 0
@@ -82,6 +83,7 @@ class Line:
                     break
                 each.overtaken += 1
             self._callers.move_to_end(grant.ticket.caller)
+        self.adapters[grant.demand.adapter] = self.adapters.pop(grant.demand.adapter)
         self.remove(grant)
 
     def windows(self) -> Iterator[list[Grant]]:

@@ -176,7 +176,7 @@ class Scheduler:
             offers = order.candidates(self.waiting, deadlines.timeout, self._update_cache)
             if self._turns.are_contested(self.waiting):
                 slots, is_busy = self.capacity.slots, bool(self.running)
-                offers = iter(self._turns.allowed(offers, slots, is_busy=is_busy))
+                offers = iter(self._turns.allowed(offers, self.waiting, slots, is_busy=is_busy))
             if not self._start_one(offers, now):
                 self.wake_at = now + RECHECK_SECONDS  # New tokens, or time alone, may free one.
                 return

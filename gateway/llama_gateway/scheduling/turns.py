@@ -2,8 +2,8 @@
 
 The engine computes only one set of adapters in a batch, and stays with the set of its lowest busy
 slot. A request under another set would hold a slot and get nothing, for as long as traffic lasts.
-So only one set runs at a time. While others wait, its turn is for the requests that were waiting
-when the turn began.
+So only one set runs at a time, round robin. While others wait, its turn is for the requests that
+were waiting when the turn began.
 """
 
 from collections.abc import Iterable
@@ -23,10 +23,12 @@ class Turns:
     def are_contested(self, line: Line) -> bool:
         return line.adapters[self.adapter] < len(line)
 
-    def allowed(self, candidates: Iterable[Grant], slots: int, *, is_busy: bool) -> list[Grant]:
+    def allowed(
+        self, candidates: Iterable[Grant], line: Line, slots: int, *, is_busy: bool
+    ) -> list[Grant]:
         """Those of the candidates that may start now, in their order."""
         offered = list(candidates)
-        others = [each for each in offered if each.demand.adapter != self.adapter]
+        others = {each.demand.adapter for each in offered} - {self.adapter}
         if not others:
             return offered
         own = [
@@ -38,8 +40,8 @@ class Turns:
             return own
         if is_busy:
             return []
-        oldest = min(others, key=lambda each: each.ticket.arrived)
-        return [each for each in others if each.demand.adapter == oldest.demand.adapter]
+        chosen = next(adapter for adapter in line.adapters if adapter in others)
+        return [each for each in offered if each.demand.adapter == chosen]
 
     def started(self, grant: Grant, now: float) -> None:
         if grant.demand.adapter != self.adapter:
