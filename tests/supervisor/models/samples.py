@@ -7,8 +7,11 @@ import numpy as np
 import pytest
 
 from llama_supervisor.errors import StartupError
+from llama_supervisor.models.adapters import resolve_adapter
+from llama_supervisor.models.files import load_model
 from llama_supervisor.models.resolve import resolve_models
 from llama_supervisor.models.types import ModelRequest, Reference
+from tests.support import adapters
 from tests.support.conversions import finish
 
 
@@ -94,6 +97,20 @@ def write_checkpoint(folder, config=None, tokenizer=None, shapes=SHAPES):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     write_safetensors(folder / "model.safetensors", shapes)
     return folder
+
+
+def write_base(folder, name="LlamaForCausalLM", architecture=None):
+    path = folder / "base.gguf"
+    writer = gguf.GGUFWriter(path, architecture or adapters.CLASSES[name][0])
+    writer.add_key_length(adapters.HEAD_WIDTH)
+    for target, *shape in adapters.modules_of(name).values():
+        writer.add_tensor(target, np.zeros(shape, np.float32))
+    finish(writer)
+    return load_model(path, "")
+
+
+def resolve_lora(source, base):
+    return resolve_adapter(Reference(str(source), "SOURCE"), base, ModelRequest())
 
 
 def resolve(model=None, **settings):

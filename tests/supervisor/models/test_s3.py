@@ -1,5 +1,6 @@
 import gzip
 import os
+import shutil
 import uuid
 
 import pytest
@@ -10,12 +11,15 @@ from llama_supervisor.models import s3 as s3_module
 from tests.supervisor.models.samples import (
     refusal,
     resolve,
+    resolve_lora,
+    write_base,
     write_checkpoint,
     write_gguf,
     write_head,
     write_projector,
     write_split,
 )
+from tests.support.adapters import digest, write_peft
 from tests.support.model_stores import running_s3
 
 
@@ -117,6 +121,16 @@ def test_a_store_whose_tags_only_look_like_md5s_works(upload, tmp_path, monkeypa
 def test_a_checkpoint_is_converted(upload, tmp_path):
     write_checkpoint(tmp_path / "tiny")
     assert resolve(f"{upload()}/tiny").model.name == "tiny-Q8_0.gguf"
+
+
+def test_an_adapter_is_a_peft_folder_or_a_gguf(upload, tmp_path, tmp_path_factory):
+    base = write_base(tmp_path_factory.mktemp("base"))
+    converted = resolve_lora(write_peft(tmp_path / "peft"), base)
+    (tmp_path / "gguf").mkdir()
+    shutil.copy(converted, tmp_path / "gguf/a.gguf")
+    uri = upload()
+    for key in ("peft", "gguf/", "gguf/a.gguf"):
+        assert digest(resolve_lora(f"{uri}/{key}", base)) == digest(converted)
 
 
 def test_faults_are_named(upload, tmp_path):

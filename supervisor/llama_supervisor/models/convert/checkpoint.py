@@ -66,15 +66,26 @@ def read_tensors(folder: Path) -> dict[str, LocalTensor]:
 
 
 def tensors_in(path: Path) -> dict[str, LocalTensor]:
+    damaged = f"{path} has a damaged header. {COPY_AGAIN}"
     try:
         size, entries = path.stat().st_size, SafetensorsLocal(path).tensors
     except OSError as error:
         raise StartupError(unreadable(path, error)) from None
-    except ValueError:
-        fault = identify(path) or f"{path} has a damaged header. {COPY_AGAIN}"
-        raise StartupError(fault) from None
+    except (ValueError, LookupError, TypeError, AttributeError):  # The library checks no types.
+        raise StartupError(identify(path) or damaged) from None
+    if not all(map(_is_consistent, entries.values())):
+        raise StartupError(damaged)
     ranges = [entry.data_range for entry in entries.values()]
     expected = max((each.offset + each.size for each in ranges), default=0)
     if size < expected:
         raise StartupError(f"{path} is cut short: {size:,} of {expected:,} bytes. {COPY_AGAIN}")
     return entries
+
+
+def _is_consistent(tensor: LocalTensor) -> bool:
+    size = tensor.data_range.size
+    numbers = (*tensor.shape, tensor.data_range.offset, size)
+    if not (isinstance(tensor.dtype, str) and all(type(n) is int and n >= 0 for n in numbers)):
+        return False
+    stored = FLOAT_TYPES.get(tensor.dtype)  # Other types are refused before they are read.
+    return stored is None or size == prod(tensor.shape) * np.dtype(stored).itemsize

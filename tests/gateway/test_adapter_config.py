@@ -1,0 +1,42 @@
+import pytest
+
+from llama_gateway.config import AdapterSpec
+from llama_gateway.loading.declarations import read_declarations
+from llama_supervisor.errors import StartupError
+
+
+def declared(folder, text):
+    (file := folder / "gateway.toml").write_text(text)
+    return {spec.name: spec for spec in read_declarations([], str(file)).backends}
+
+
+def test_each_adapter_goes_to_its_backend(tmp_path):
+    (tmp_path / "near").mkdir()
+    specs = declared(
+        tmp_path,
+        """
+        adapters.a.source = "near"
+        adapters."acme/b" = { source = "owner/repo", scale = "0.5", backend = "second" }
+        backends.second.model = "m.gguf"
+        """,
+    )
+    assert specs["main"].adapters == (AdapterSpec("a", str(tmp_path / "near")),)
+    assert specs["second"].adapters == (AdapterSpec("acme/b", "owner/repo", 0.5, "second"),)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("adapters.a = 'x'", "in a table"),
+        ("[adapters.a]", "source is missing"),
+        ("adapters.a.src = 'x'", "src is not a key"),
+        ("adapters.a = { source = 'x', scale = nan }", "scale must be a number"),
+        ("adapters.'../a'.source = 'x'", "the name must be"),
+        ("adapters.Main.source = 'x'", "Rename it"),
+        ("adapters.a.source = 'x'\nadapters.A.source = 'x'", "Rename it"),
+        ("adapters.a = { source = 'x', backend = 'none' }", "backend must be"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, text, cause):
+    with pytest.raises(StartupError, match=cause):
+        declared(tmp_path, text)
