@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,10 +13,11 @@ from tests.support.adapters import FOLDER, TRAINED
 from tests.support.cutting_engine import gateway_with_cuts
 from tests.support.gateway import running_gateway, wait_for
 from tests.support.real_models import chat_model
+from tests.support.sagemaker import boto3_client, local_runtime
 
 CHAT = "/v1/chat/completions"
 HEADER = "X-Amzn-SageMaker-Adapter-Identifier"
-SMALL = "--ctx-size 512 --parallel 2 --threads 1 --alias base"
+SMALL = "--ctx-size 1024 --parallel 2 --threads 1 --alias base"
 QUESTION = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": "What is the capital of France?"},
@@ -40,6 +42,7 @@ def gateway(tmp_path_factory):
     config = folder / "gateway.toml"
     config.write_text("[adapters.pirate]\nsource = 'pirate'\n[adapters.robot]\nsource = 'robot'")
     env = {"LLAMA_GATEWAY_CONFIG": str(config), "LLAMA_GATEWAY_ADAPTER_DIR": str(folder)}
+    env["LLAMA_GATEWAY_MEMORY"] = "3GiB"
     # The engine's own cache would carry prompts across adapters, so this must have no effect.
     with running_gateway(chat_model(), SMALL, "--cache-ram 256", env=env) as running:
         running.folder, running.config = folder, config
@@ -68,6 +71,7 @@ def test_a_saved_prompt_is_restored_only_under_its_own_adapter(gateway):
     def cached(name, slot, question):
         messages = [{"role": "system", "content": rules}, {"role": "user", "content": question}]
         answer = gateway.post(CHAT, chat(name, messages=messages, id_slot=slot, max_tokens=2))
+        assert answer.status == 200, answer.body
         return answer.json()["timings"]["cache_n"]
 
     cached("pirate", 0, "Who?")
@@ -100,7 +104,16 @@ def test_a_choice_that_cannot_be_honoured_is_refused(gateway):
     assert b"stranger" not in gateway.get("/metrics").body
 
 
-def test_a_bad_registration_restarts_nothing(gateway, tmp_path):
+@pytest.fixture
+def huge(gateway):
+    """A sparse file, whose size alone is too much."""
+    converted = next(each["path"] for each in gateway.get("/lora-adapters").json())
+    os.truncate(file := shutil.copy(converted, gateway.folder / "huge.gguf"), 4 << 30)
+    yield file.name
+    file.unlink()
+
+
+def test_a_bad_registration_restarts_nothing(gateway, tmp_path, huge):
     engine, folder = gateway.engine(), gateway.folder
     outside = shutil.copytree(FOLDER / "robot", tmp_path / "robot")
     (folder / "link").symlink_to(outside)
@@ -119,6 +132,7 @@ def test_a_bad_registration_restarts_nothing(gateway, tmp_path):
             for src in (outside, tmp_path / "absent", "..", "link", "links")
         ),
         ({"src": "dora"}, 400, "use_dora"),
+        ({"src": huge}, 400, "adapter_too_large"),
     ):
         answer = gateway.post("/adapters", {"name": "new", "src": "robot"} | fields)
         assert (answer.status, cause in answer.body.decode()) == (status, True), answer.body
@@ -126,6 +140,26 @@ def test_a_bad_registration_restarts_nothing(gateway, tmp_path):
     assert gateway.post("/invocations", {"name": "new", "src": "robot"}, attributes).status == 400
     assert gateway.request("DELETE", "/adapters/pirate").status == 409
     assert gateway.engine() == engine
+
+
+def test_boto3_reaches_an_adapter_component_and_its_base(gateway, huge):
+    with tarfile.open(archive := gateway.folder / "adapter.tar.gz", "w:gz") as packed:
+        packed.add(FOLDER / "robot", ".")
+    with local_runtime(gateway.url, "--adapter", f"tin-man={archive}") as url:
+        client = boto3_client(url)
+
+        def call(component, **fields):
+            body = json.dumps(chat(**fields))
+            return {"EndpointName": "e", "InferenceComponentName": component, "Body": body}
+
+        for component, begins in (("tin-man", BEGINS["robot"]), ("base", BEGINS["base"])):
+            answer = json.load(client.invoke_endpoint(**call(component))["Body"])
+            assert answer["choices"][0]["message"]["content"] == begins
+        stream = client.invoke_endpoint_with_response_stream(**call("tin-man", stream=True))
+        events = b"".join(each["PayloadPart"]["Bytes"] for each in stream["Body"])
+        assert b'"content":"Be"' in events and b'"model":"tin-man"' in events
+        assert gateway.post("/adapters", {"name": "huge", "src": huge}).status == 507
+    assert gateway.get("/adapters/tin-man").status == 404
 
 
 def test_adding_and_removing_lose_no_request(gateway):
@@ -174,3 +208,16 @@ def test_an_answer_keeps_its_adapter_across_a_crash_and_lora_applies_to_all(tmp_
         gateway.cut(" circuits")
         answer = gateway.post(CHAT, chat("robot", max_tokens=20, lora=[{"id": 0, "scale": 0}]))
         assert (text_of(answer), gateway.cuts_left()) == (TRAINED["robot"]["answer"], [])
+
+
+def test_a_model_that_loads_on_demand_gets_the_adapters_of_the_latest_reload(tmp_path):
+    backend = f"[backends.lazy]\nmodel = '{chat_model()}'\nload = 'demand'\narguments = '{SMALL}'"
+    (config := tmp_path / "gateway.toml").write_text(backend)
+    with running_gateway(env={"LLAMA_GATEWAY_CONFIG": str(config)}) as gateway:
+        assert gateway.post("/tokenize", {"model": "lazy", "content": "a"}).status == 200
+        config.write_text(f"{backend}\n[adapters.tuned]\nsource = 'tuned'\nbackend = 'lazy'")
+        for number, name in enumerate(TRAINED, 1):  # The second is trained into the same folder.
+            shutil.copytree(FOLDER / name, tmp_path / "tuned", dirs_exist_ok=True)
+            gateway.process.send_signal(signal.SIGHUP)
+            wait_for(lambda n=number: gateway.log.count("Reloaded.") == n, "the reload")
+            assert text_of(gateway.post(CHAT, chat("tuned"))) == BEGINS[name]

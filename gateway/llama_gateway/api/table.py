@@ -15,6 +15,7 @@ from llama_gateway.api.spec import ADD_BACKEND, PLAIN, ApiSpec
 from llama_gateway.config import AdapterSpec
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Api, Route
+from llama_gateway.serving.adapters import not_found
 from llama_gateway.serving.model import Model
 
 _NO_AUDIO = f"Serve an audio model with its projector (SM_LLAMA_CPP_MMPROJ), or {ADD_BACKEND}"
@@ -41,6 +42,8 @@ APIS: dict[Api, ApiSpec] = {
 async def resolve(job: Job, route: Route, name: object = None) -> Target:
     """Choose the model that `name`, a body's `model`, names, or else the route's default."""
     if job.hosted:
+        if named_adapter := job.headers.get(adapters.HEADER, "").strip():
+            raise not_found(named_adapter)
         return _hosted_target(job.hosted, route)
     if job.session and route.api in CHATS:
         name = name or job.session.model

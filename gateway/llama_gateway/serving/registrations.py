@@ -54,6 +54,10 @@ async def _add(registry: Registry, adapter: AdapterSpec) -> None:
             await registry.amend(spec.name, registered=(*spec.registered, adapter))
         except StartupError as error:
             log.warning("The adapter %s was not added. %s", adapter.name, error)
+            # After a 507, SageMaker deletes another adapter and tries again, so one must exist.
+            if isinstance(error, NeverFitsError) and not spec.registered:
+                message = f"The adapter {adapter.name} does not fit beside its model. {error}"
+                raise GatewayError(400, "adapter_too_large", message, param="src") from None
             if isinstance(error, NeverFitsError | NoRoomError):
                 message = f"There is no room for {adapter.name}. Delete another adapter. {error}"
                 raise GatewayError(507, "no_room", message) from None

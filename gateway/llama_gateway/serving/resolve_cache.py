@@ -23,7 +23,7 @@ _MOST_AHEAD = 16  # Each takes a fraction of a second of a core, which an engine
 class _Found:
     spec: ModelSpec
     resolved: Resolved
-    source: tuple[disk.FileIdentity, ...]  # This is what the spec names, if that is on the disk.
+    source: tuple[disk.FileIdentity, ...]  # What the spec names, if all of that is on the disk.
     files: tuple[disk.FileIdentity, ...]
 
 
@@ -37,16 +37,20 @@ class ResolveCache:
     async def get(self, spec: ModelSpec) -> Resolved:
         async with self._resolving.setdefault(spec.name, asyncio.Lock()):
             found = self._found.get(spec.name)
-            if found and found.spec.runs_like(spec):
+            if found and spec.runs_like(found.spec):
                 changes = await asyncio.to_thread(disk.changes, found.source + found.files)
                 if not changes:
                     return found.resolved
             named = await asyncio.to_thread(disk.identify, filter(None, [_source(spec)]))
             resolved = await self._planner.resolve([spec])
             engine = resolved.get(spec.name)
-            paths = model_paths(engine.files) if isinstance(engine, ResolvedEngine) else []
-            files = await asyncio.to_thread(disk.identify, paths)
-            source = tuple(each for each in named if each.inode)
+            paths, adapters = [], []
+            if isinstance(engine, ResolvedEngine):
+                paths = model_paths(engine.files)
+                adapters = [Path(each.file) for each in engine.adapters]
+            files = await asyncio.to_thread(disk.identify, paths + adapters)
+            # The file of a converted adapter does not show that its PEFT folder has changed.
+            source = tuple(each for each in named if each.inode and not adapters)
             self._found[spec.name] = _Found(spec, resolved, source, files)
             return resolved
 
