@@ -40,3 +40,9 @@ def test_each_adapter_goes_to_its_backend(tmp_path):
 def test_a_mistake_is_named(tmp_path, text, cause):
     with pytest.raises(StartupError, match=cause):
         declared(tmp_path, text)
+
+
+def test_an_adapter_is_not_dropped_with_an_absent_main_model(tmp_path):
+    (file := tmp_path / "gateway.toml").write_text("adapters.a.source = 'x'")
+    with pytest.raises(StartupError, match="is for the main model"):
+        read_declarations([], str(file)).allowing_no_model().models(has_main=False)

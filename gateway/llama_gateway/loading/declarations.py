@@ -45,6 +45,11 @@ class Declarations:
         if has_main:
             return [*self.backends, *self.folder]
         main, *others = self.backends
+        if main.adapters:
+            raise StartupError(
+                f"[adapters.{main.adapters[0].name}] is for the main model, and there is none. "
+                "Set its backend to a [backends] table with a model."
+            )
         return others + [
             replace(spec, arguments=(*main.arguments, *spec.arguments), stands_in=True)
             for spec in self.folder
