@@ -44,6 +44,7 @@ class Budget:
         self._unpromised = (total or _UNKNOWN) - sum(self.set_aside.values())
         self._promised: dict[object, Counter[str]] = {}  # These are bytes on each device.
         self._reclaimable: set[object] = set()
+        self.leaving: set[object] = set()  # These owners will release their memory unasked.
         self.gpus: dict[str, int] = {}  # What other programs leave of each.
 
     @property
@@ -76,14 +77,18 @@ class Budget:
         if reclaimable:
             self._reclaimable.add(owner)
 
+    def mark(self, owner: object, *, leaving: bool) -> None:
+        (self.leaving.add if leaving else self.leaving.discard)(owner)
+
     def release(self, owner: object) -> None:
+        self.leaving.discard(owner)
         self._reclaimable.discard(owner)
         if owner in self._promised:
             self._unpromised += self._promised.pop(owner)[HOST]
 
     def capacity(self, leaving: Collection[object] = ()) -> Counter[str]:
-        """What each device would have free without these owners and the reclaimable ones."""
-        return self._free(self._unpromised, {*leaving, *self._reclaimable})
+        """What each device would have free without these owners, and all that can or will go."""
+        return self._free(self._unpromised, {*leaving, *self.leaving, *self._reclaimable})
 
     def shortfall(self, need: Mapping[str, int], leaving: Collection[object] = ()) -> Counter[str]:
         """What is missing on each device, once these owners have left. It is empty if all fits."""

@@ -64,7 +64,7 @@ class Model:
         self.scales = AdapterScales()
         self._is_refusing = False
         self._opened_for: Replica | None = None
-        self.replicas: set[Replica] = set()  # There are two while one replaces the other.
+        self.replicas: list[Replica] = []  # There are more while the last replaces the others.
         self._requests: InFlight[Request] = InFlight()
         self.adapter_users: dict[str, InFlight[Request]] = {}
         self.ready_at = self.load_seconds = 0.0
@@ -95,7 +95,7 @@ class Model:
     @property
     def is_settled(self) -> bool:
         """It has been loaded, and is not being replaced."""
-        return self.state is ModelState.READY and self.replicas == {self.replica}
+        return self.state is ModelState.READY and self.replicas == [self.replica]
 
     @property
     def idle_since(self) -> float | None:
@@ -166,6 +166,7 @@ class Model:
 
     async def drain(self) -> None:
         self.state = ModelState.DRAINING
+        self._mark_leaving()
         await self._requests.drained()
 
     async def stop(self) -> None:
@@ -209,9 +210,10 @@ class Model:
 
     def add_replica(self, spec: ModelSpec, plan: ModelPlan) -> Replica:
         replica = Replica(plan, self._settings, self.crashes, self.scales, self._on_change)
-        self.replicas.add(replica)
+        self.replicas.append(replica)
         gpus = plan.engine.gpu_memory if plan.engine else {}
         self._budget.promise(replica, plan.memory, gpus, reclaimable=spec.on_demand)
+        self._mark_leaving()
         return replica
 
     async def remove_replica(self, replica: Replica) -> None:
@@ -219,8 +221,15 @@ class Model:
         if replica.plan.launch and (socket := replica.plan.launch.socket):
             with suppress(OSError):  # An engine leaves this file behind, and each has a new name.
                 await asyncio.to_thread(socket.unlink)
-        self.replicas.discard(replica)
+        self.replicas = [each for each in self.replicas if each is not replica]
         self._budget.release(replica)
+        self._mark_leaving()
+
+    def _mark_leaving(self) -> None:
+        """A replica that is on its way out must not shrink a model that is planned meanwhile."""
+        is_ending = self.state in (ModelState.DRAINING, ModelState.GONE)
+        for each in self.replicas:
+            self._budget.mark(each, leaving=is_ending or each is not self.replicas[-1])
 
     async def _keep_scales(self, call: Call, events: Events) -> Events:
         """The caller hears that its scales are set only once they would survive a crash."""

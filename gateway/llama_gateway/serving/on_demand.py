@@ -114,6 +114,7 @@ class OnDemand:
         async with self._making_room:
             while registry.budget.shortfall(need, leaving) and is_wanted():
                 stopping = [each for replicas in registry.stopping.values() for each in replicas]
+                going = {*stopping, *registry.budget.leaving}.difference(leaving)
                 models = [
                     model
                     for model in registry.models.values()
@@ -121,10 +122,10 @@ class OnDemand:
                     and model.spec.on_demand
                     and model.replica not in leaving
                 ]
-                if not (models or stopping):
+                if not (models or going):
                     return
                 loaded = [_loaded(each) for each in models if each.is_settled]
-                shortfall = registry.budget.shortfall(need, [*leaving, *stopping])
+                shortfall = registry.budget.shortfall(need, [*leaving, *going])
                 for name in eviction.choose(loaded, shortfall, since, time.monotonic()):
                     log.info("Unloading '%s' to make room.", name)
                     registry.evict(name)

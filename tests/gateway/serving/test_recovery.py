@@ -4,13 +4,14 @@ import asyncio
 import errno
 import os
 import shutil
+import socket
 import sys
 
 import psutil
 import pytest
 
 from llama_gateway.config import ModelSpec
-from llama_gateway.serving import recovery
+from llama_gateway.serving import planner, recovery
 from llama_gateway.settings import Settings
 from llama_supervisor.process import supervisor
 from tests.support.fake_engine import chat, cue_file, install_fake
@@ -162,6 +163,18 @@ async def test_an_optional_model_costs_only_its_own_routes(gateway, file, tmp_pa
     broken.unlink()
     await until(lambda: not second.is_restarting)
     assert await statuses() == [200, 200, 200]
+
+
+async def test_the_start_does_not_wait_for_an_optional_download(gateway, file, monkeypatch):
+    registry, client = gateway
+    monkeypatch.setattr(planner, "OPTIONAL_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{silent_hub.getsockname()[1]}")
+        await registry.load([main(file), optional("acme/slow")])
+        assert isinstance(registry.models["second"].replica.trouble, planner.StillFetchingError)
+        assert await status(client) == 200
+        assert await status(client, SECOND) == (503, "backend_unavailable")
+        await registry.unload("second")
 
 
 async def test_an_optional_command_is_tried_with_back_off_until_it_is_unloaded(

@@ -91,6 +91,24 @@ async def test_a_replacement_loses_no_request_and_is_no_crash(gateway, tmp_path)
     assert (model.crashes.restarts, registry.failure.done()) == (0, False)
 
 
+async def test_an_engine_on_its_way_out_leaves_its_memory_to_later_plans(gateway, tmp_path):
+    registry, client = gateway
+    await registry.load([spec("old")])
+    model, capacity = registry.models["main"], registry.budget.capacity()
+    running = asyncio.create_task(ask(client, "running", gate=str(tmp_path / "gate")))
+    await until(lambda: model.replica.is_busy)
+    replacing = asyncio.create_task(registry.load([spec("new")]))
+    await until(lambda: len(model.replicas) == 2)
+    assert registry.budget.capacity() == capacity
+    # What fits only once the old engine has gone waits for that, instead of being refused.
+    making_room = asyncio.create_task(registry.on_demand.make_room(capacity))
+    await until(lambda: model.features.model == "new")
+    assert not making_room.done()
+    (tmp_path / "gate").touch()
+    assert await asyncio.gather(running, replacing, making_room) == [(200, "old"), None, None]
+    assert not registry.budget.shortfall(capacity)
+
+
 async def test_a_load_that_fails_changes_nothing(gateway, tmp_path):
     registry, client = gateway
     await registry.load([spec("good")])
