@@ -72,6 +72,7 @@ ROUTES: dict[str, Route] = {
     **_routes(Api.MESSAGES, "/v1/messages/count_tokens", queued=False),
     **_routes(Api.OTHER, "/props /lora-adapters", Encoding.RAW, queued=False, replayable=False),
 }
+ENGINE_SETTINGS = ("/props", "/lora-adapters")  # A POST to these changes everybody's answers.
 SAFE_METHODS = ("GET", "HEAD", "OPTIONS")
 
 

@@ -69,13 +69,25 @@ def test_a_named_key_is_required_logged_and_counted(gateway):
 
 @pytest.mark.parametrize(
     ("path", "route"),
-    [("/props", ""), ("//x/../lora-adapters/", ""), ("/slots/0", ""), ("/invocations", "/props")],
+    [
+        *((path, "") for path in ("/props", "//x/../lora-adapters/", "/slots/0", "/adapters")),
+        *((path, "") for path in ("/tools", "/models/load", "/a/route/of/a/later/engine")),
+        ("/invocations", "/props"),
+    ],
 )
 def test_only_the_admin_key_changes_state(gateway, path, route):
     headers = {"X-Amzn-SageMaker-Custom-Attributes": f"route={route}"}
     assert gateway.post(path, {}, headers).status == 401
     assert gateway.post(path, {}, headers | TEAM).status == 403
     assert gateway.post("/props", {}, ADMIN).status == 200
+
+
+def test_a_batch_record_needs_the_admin_key_too(gateway):
+    record = {"url": "/props", "body": {}}
+    answers = [gateway.post("/invocations", record, key).json() for key in (TEAM, ADMIN)]
+    assert [each["response"]["status_code"] for each in answers] == [403, 200]
+    assert gateway.request("DELETE", "/adapters/any", None, TEAM).status == 403
+    assert gateway.request("DELETE", "/v1/stream", None, TEAM).status == 207  # The engine got it.
 
 
 def test_keys_defaults_and_the_folder_change_without_a_restart(gateway, folder):
@@ -122,6 +134,21 @@ def test_a_stream_ends_on_the_old_engine_while_the_new_one_serves(gateway, folde
     (tmp_path / "gate").touch()
     assert finish(connection, response).whole
     wait_for(lambda: not old.is_running(), "the old engine to stop")
+
+
+def test_busy_engines_take_turns_on_the_cores(gateway, folder, tmp_path):
+    table = f"[backends.%s]\nmodel = '{chat_model()}'\nload = 'demand'\n"
+    table += "arguments = '-c 512 --cache-ram 0 --threads 999'\n"
+    assert reload(gateway, folder, table % "left" + table % "right")
+    assert [ask(gateway, name) for name in ("left", "right")] == ["left", "right"]
+    engines, body = [gateway.engine("left"), gateway.engine("right")], chat("busy")
+    body["fake"]["gate"] = str(tmp_path / "gate")
+    busy = [gateway.send("POST", CHAT, body | {"model": name}, TEAM) for name in ("left", "right")]
+    for turn in ([True, False], [False, True]):
+        wait_for(lambda t=turn: [e.status() == "stopped" for e in engines] == t, "a turn")
+    (tmp_path / "gate").touch()
+    assert all(finish(each).whole for each in busy)
+    wait_for(lambda: all(each.status() != "stopped" for each in engines), "both to go on")
 
 
 def test_requests_wait_where_both_engines_do_not_fit(gateway, folder):

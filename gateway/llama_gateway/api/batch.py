@@ -17,7 +17,7 @@ from llama_gateway.api.job import JSON, Job, width
 from llama_gateway.api.table import no_default, resolve
 from llama_gateway.api.workers import in_order, offload
 from llama_gateway.errors import GatewayError, invalid
-from llama_gateway.routes import Route, canonical_path
+from llama_gateway.routes import ENGINE_SETTINGS, Route, canonical_path
 from llama_gateway.serving.model import Model
 from llama_gateway.serving.types import Events, Head, Reply, read_whole
 
@@ -109,6 +109,8 @@ async def _run(job: Job, route: Route | None, record: Any, text: bytes | None) -
         if record.get("url") is not None:
             route = job.registry.route(canonical_path(str(record["url"])[:256]))
         record, text = record["body"], None
+    if route and route.path in ENGINE_SETTINGS:
+        job.request.check_admin(job.settings.admin_key)
     if not isinstance(record, dict):
         raise GatewayError(400, "invalid_record", f"A record must be an object such as {EXAMPLE}.")
     for holder in (record, record.get("parameters")):

@@ -17,9 +17,8 @@ from llama_gateway.errors import BackendError, GatewayError, unavailable
 from llama_gateway.headers import end_to_end
 from llama_gateway.http import status
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, Attributes, custom_attributes
-from llama_gateway.http.keys import admin_only, key_number
 from llama_gateway.http.read_body import read_body
-from llama_gateway.routes import canonical_path, passthrough
+from llama_gateway.routes import ENGINE_SETTINGS, SAFE_METHODS, canonical_path, passthrough
 from llama_gateway.serving.hosted import HostedModels
 from llama_gateway.serving.model import Model
 from llama_gateway.serving.registry import Registry
@@ -29,6 +28,8 @@ from llama_gateway.serving.status import Monitor
 from llama_gateway.serving.types import Answer, Reply, json_reply
 from llama_gateway.settings import Settings
 from llama_gateway.telemetry import page
+
+_OWN_STREAM = ("/v1/stream", "/v1/streams/lookup")  # These concern only a caller's own answer.
 
 
 @dataclass(slots=True)
@@ -48,8 +49,7 @@ class Context:
         return custom_attributes(self.http.headers.get(CUSTOM_ATTRIBUTES, ""))
 
     def check_admin(self) -> None:
-        if (key := self.settings.admin_key) and not key_number(self.http.headers, [key]):
-            raise admin_only()
+        self.request.check_admin(self.settings.admin_key)
 
     def owner(self) -> str | None:
         """The backend for a path that the gateway only passes on.
@@ -103,7 +103,8 @@ async def _status(context: Context) -> Reply:
 async def _status_invocation(context: Context, query: str, hosted: str | None) -> Reply:
     """SageMaker lets only invocations through, so `route=/status.json` is one."""
     request = context.request
-    request.arrive(status.JSON_PATH, request.key, authorized=request.authorized)
+    name = request.record.key_name
+    request.arrive(status.JSON_PATH, request.key, name, authorized=request.authorized)
     await context.read()
     # IAM may allow a caller only one model of a multi-model endpoint, so it sees no other.
     only = None if hosted is None else context.hosted.find(hosted).name
@@ -193,6 +194,11 @@ async def _describe_adapter(context: Context) -> Reply:
 
 
 async def _pass_through(context: Context) -> Answer:
+    """Any write to an engine that is not known to be harmless counts as a change of state."""
+    owner = context.registry.catalog.entries.get(context.owner() or "")
+    is_harmless = context.http.method in SAFE_METHODS or context.path in _OWN_STREAM
+    if owner and owner.spec.is_engine and not is_harmless:
+        context.check_admin()
     job, body = await context.read()
     if (model := await context.acquire_owner()) is None:
         message = f"Nothing loaded serves {context.path[:200]!r}. /v1/models lists what is."
@@ -236,7 +242,6 @@ class Endpoint:
 
 ANY, ALL = "any but OPTIONS", "all"
 INFERENCE = ("a route of the registry",)
-ENGINE_SETTINGS = ("/props", "/lora-adapters")
 
 # The first row that matches is used.
 ENDPOINTS = (

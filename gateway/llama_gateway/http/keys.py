@@ -37,10 +37,5 @@ def missing_key() -> GatewayError:
     )
 
 
-def admin_only() -> GatewayError:
-    message = "This route changes the server's state. Send LLAMA_GATEWAY_ADMIN_KEY as the key."
-    return GatewayError(403, "admin_key_required", message)
-
-
 def _bytes(text: str) -> bytes:
     return text.encode(errors="surrogateescape")

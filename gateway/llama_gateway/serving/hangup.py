@@ -11,6 +11,12 @@ _LOOK_SECONDS = 2
 _CLOSING_SECONDS = 0.3  # A shell passes the signal on just before it lets go of the terminal.
 
 
+def survive_early_hangups() -> None:
+    """A reload that is asked for before the files have been read has nothing to do."""
+    if not _has_terminal():
+        signal.signal(signal.SIGHUP, lambda *_: None)
+
+
 async def watch_hangups(reload: Callable[[], None]) -> None:
     """Call `reload` at each SIGHUP, and return at the one that comes from a closing terminal.
 

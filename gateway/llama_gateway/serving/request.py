@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from llama_gateway.config_keys import ADMIN
 from llama_gateway.errors import GatewayError
 from llama_gateway.serving.budget import Lease
 from llama_gateway.serving.usage import Usage
@@ -58,6 +59,14 @@ class Request:
         """`route` becomes a metric label, so it must not be a caller's text."""
         self.record.route, self.key, self.authorized = route, key, authorized
         self.record.key_name = key_name
+
+    def check_admin(self, admin_key: str | None) -> None:
+        if admin_key and self.record.key_name != ADMIN:
+            message = (
+                "This route may change the server's state. Check the path, or send "
+                "LLAMA_GATEWAY_ADMIN_KEY as the key."
+            )
+            raise GatewayError(403, "admin_key_required", message)
 
     def allow(self, seconds: float | None) -> None:
         self.deadline = seconds and self.began + seconds
