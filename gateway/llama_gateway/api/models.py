@@ -23,7 +23,8 @@ async def list_models(job: Job) -> Reply:
     if reply.status != 200:
         return reply
     listing = orjson.loads(reply.body) | {"data": [], "models": []}
-    for name in registry.catalog.entries:
+    entries = registry.catalog.entries
+    for name in sorted(entries, key=lambda name: not entries[name].spec.is_engine):
         model = registry.ready(name)
         own = model.replica.engine.listing if model and model.replica.engine else {}
         names = registry.catalog.names_of(name)
@@ -32,7 +33,7 @@ async def list_models(job: Job) -> Reply:
         # Two backends may serve files of one name, and each id has to lead to its own.
         entry |= {"id": entry["id"] if entry["id"] in names else name, "aliases": names}
         listing["data"].append(entry | {"state": _state(registry, name)})
-        listing["data"] += _adapters_of(listing["data"][-1], registry.catalog.entries[name].spec)
+        listing["data"] += _adapters_of(listing["data"][-1], entries[name].spec)
         listing["models"] += own.get("models", ())
     reply.body = orjson.dumps(listing)
     return reply
