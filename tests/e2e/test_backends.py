@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import psutil
 import pytest
 
+from llama_gateway.api.body import multipart, upload
 from tests.support.backends import backends_config
 from tests.support.gateway import free_port, running_gateway, wait_for
 from tests.support.real_models import chat_model
@@ -49,6 +50,11 @@ api_key_env = "PICTURES_KEY"
 routes = ["/v1/images/generations", "/v1/videos", "/v1/videos/sync"]
 form_routes = ["/paint"]
 
+[backends.sketches]
+url = "http://127.0.0.1:{server.server_port}"
+form_routes = ["/sketch"]
+defaults = {{ size = "64x64", steps = 4 }}
+
 [backends.absent]
 url = "http://127.0.0.1:{free_port()}"
 routes = ["/v1/audio/generate"]
@@ -78,7 +84,7 @@ def test_each_shape_reaches_its_own_model(gateway):
 
 def test_all_backends_are_listed(gateway):
     names = [model["id"] for model in gateway.get("/v1/models", KEY).json()["data"]]
-    assert names == ["chat", "embedder", "ranker", "speech", "pictures", "absent"]
+    assert names == ["chat", "embedder", "ranker", "speech", "pictures", "sketches", "absent"]
 
 
 def test_speech_is_a_real_wav_and_survives_its_backends_death(gateway):
@@ -138,3 +144,12 @@ def test_a_url_streams_json_lines_and_is_timed_out_when_it_hangs(tmp_path):
                 stream = finish(connection)
     assert stream.raw.startswith(b'{}\n{"error":') and b"backend_stalled" in stream.raw
     assert not stream.whole
+
+
+def test_an_uploaded_form_gains_the_defaults_that_it_lacks(gateway):
+    parts = [multipart.Part("steps", b"9"), multipart.Part("image", b"dots", "é.png", "image/png")]
+    form, content_type = multipart.build(parts)
+    told = gateway.post("/sketch", form, KEY | {"Content-Type": content_type}).json()
+    sent = list(upload.split(told["body"].encode(), told["headers"]["Content-Type"]))
+    assert [each[:2] for each in sent] == [("steps", b"9"), ("image", b"dots"), ("size", b"64x64")]
+    assert sent[1] == parts[1]

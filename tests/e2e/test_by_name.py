@@ -101,6 +101,11 @@ def test_no_spelling_gets_past_the_cap(gateway, path, body):
     assert generated() - before == 4
 
 
+def test_a_form_cannot_get_past_the_cap(gateway):
+    form, content_type = multipart.from_json({"prompt": "a", "model": "second"})
+    assert gateway.post("/completion", form, {"Content-Type": content_type}).status == 415
+
+
 def test_defaults_fill_only_what_the_caller_left_out(gateway):
     def prompt(*messages):
         body = {"messages": [*messages, *HELLO["messages"]]}

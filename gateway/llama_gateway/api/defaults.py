@@ -18,6 +18,7 @@ _LIMIT_OF = {
     Api.NATIVE: "n_predict",
     Api.RESPONSES: "max_output_tokens",
     Api.MESSAGES: "max_tokens",
+    Api.TRANSCRIPTION: "max_tokens",
 }
 _SYSTEM_OF = {Api.RESPONSES: "instructions", Api.MESSAGES: "system"}
 
@@ -76,6 +77,20 @@ def cap(document: Document, route: Route, most: int | None, features: Features) 
         capped[name] = limit if limit is not None and 0 <= limit <= most else most
     document.update(capped)
     return capped != given
+
+
+def settle_form(document: Document, route: Route, spec: ModelSpec, features: Features) -> None:
+    """Apply the defaults and the cap to a form's fields. Only llama-server has a limit there."""
+    fill(document, route, spec)
+    if features.llama:
+        cap(document, route, spec.max_tokens, features)
+
+
+def check_form(route: Route, spec: ModelSpec) -> None:
+    """llama-server takes a form in place of JSON, but cannot read a limit from it."""
+    if spec.max_tokens is not None and route.queued and route.api in _LIMIT_OF:
+        message = f"This model's answers have a cap, so {route.path} takes no form. Send JSON."
+        raise GatewayError(415, "unsupported_media_type", message)
 
 
 def _lacks_system_message(document: Document, given: Document) -> bool:

@@ -7,7 +7,7 @@ from llama_gateway import limits
 from llama_gateway.api import batch
 from llama_gateway.api.body import blobs, lines, multipart, text, upload
 from llama_gateway.api.body.documents import EXAMPLE
-from llama_gateway.api.forward import pass_on
+from llama_gateway.api.forward import forward_form, pass_on
 from llama_gateway.api.infer_route import answer_document
 from llama_gateway.api.job import Job
 from llama_gateway.api.ocr import read_images
@@ -50,11 +50,11 @@ async def _answer_file(
     job: Job, route: Route | None, body: bytes, media_type: str
 ) -> Answer | None:
     if media_type.startswith("multipart/"):
-        if route is not None:
-            name = await offload(len(body), upload.model_of, body, job.headers["Content-Type"])
-            return pass_on(job, await resolve(job, route, name), body)
-        job.reserve(len(body))  # The files are copied out of it.
         content_type = job.headers["Content-Type"]
+        if route is not None:
+            name = await offload(len(body), upload.model_of, body, content_type)
+            return await forward_form(job, await resolve(job, route, name), body, content_type)
+        job.reserve(len(body))  # The files are copied out of it.
         document = await offload(len(body), upload.from_form, body, content_type)
         if "images" in document:
             return await read_images(job, document)
@@ -73,7 +73,7 @@ async def _answer_file(
         target = await resolve(job, route)
         form, content_type = multipart.build([multipart.file_part("file", body)])
         job.reserve(len(form))
-        return pass_on(job, target, form, None, content_type)
+        return await forward_form(job, target, form, content_type)
     return None
 
 

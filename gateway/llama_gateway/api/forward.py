@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from llama_gateway.api import defaults, engine_errors, fields
-from llama_gateway.api.body import documents, multipart
+from llama_gateway.api.body import documents, multipart, upload
 from llama_gateway.api.checks import tokens
 from llama_gateway.api.job import JSON, Job, Target, own_reply
 from llama_gateway.api.media import attachments
@@ -31,7 +31,7 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
         await _put_session_first(job, target, document)
         body = None
     if target.route.encoding is Encoding.FORM:
-        defaults.fill(document, target.route, target.model.spec)
+        defaults.settle_form(document, target.route, target.model.spec, features)
         form, content_type = await offload(job.size, multipart.from_json, document)
         job.reserve(len(form))
         return pass_on(job, target, form, None, content_type)
@@ -50,6 +50,25 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
         job.request.memory.count(len(reply.body))  # It stays in memory until it has been sent.
         return reply
     return pass_on(job, target, body, document, JSON)
+
+
+async def forward_form(job: Job, target: Target, body: bytes, content_type: str) -> Answer:
+    """An uploaded form is built anew only if its model has defaults or a cap."""
+    spec = target.model.spec
+    if target.route.encoding is not Encoding.FORM:
+        defaults.check_form(target.route, spec)
+    elif spec.defaults or spec.max_tokens is not None:
+        job.reserve(2 * len(body))
+        body, content_type = await offload(len(body), _settled_form, target, body, content_type)
+    return pass_on(job, target, body, None, content_type)
+
+
+def _settled_form(target: Target, body: bytes, content_type: str) -> tuple[bytes, str]:
+    parts = list(upload.split(body, content_type))
+    given = {each.name: each.content[:64].decode(errors="replace") or None for each in parts}
+    defaults.settle_form(settled := dict(given), target.route, target.model.spec, target.features)
+    changed = {name: value for name, value in settled.items() if value != given.get(name)}
+    return multipart.from_json(changed, [each for each in parts if each.name not in changed])
 
 
 async def _forward_as_chat(

@@ -2,7 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import orjson
@@ -29,9 +29,9 @@ class Part(NamedTuple):
     media_type: str | None = None
 
 
-def from_json(document: Document) -> tuple[bytes, str]:
-    """The body and its Content-Type."""
-    parts: list[Part] = []
+def from_json(document: Document, first: Sequence[Part] = ()) -> tuple[bytes, str]:
+    """The body and its Content-Type. The document's fields follow the `first` parts."""
+    parts = list(first)
     for name, value in document.items():
         for part in _parts(name, value):
             parts.append(part)
@@ -47,8 +47,10 @@ def build(parts: list[Part]) -> tuple[bytes, str]:
     for part in parts:
         head = f'--{boundary}\r\nContent-Disposition: form-data; name="{_quote(part.name)}"'
         if part.filename is not None:
-            head += f'; filename="{_quote(part.filename)}"\r\nContent-Type: {part.media_type}'
-        pieces += [f"{head}\r\n\r\n".encode(), part.content, b"\r\n"]
+            head += f'; filename="{_quote(part.filename)}"'
+        if part.media_type and _MEDIA_TYPE.fullmatch(part.media_type):
+            head += f"\r\nContent-Type: {part.media_type}"
+        pieces += [f"{head}\r\n\r\n".encode(errors="replace"), part.content, b"\r\n"]
     pieces.append(f"--{boundary}--\r\n".encode())
     return b"".join(pieces), f"multipart/form-data; boundary={boundary}"
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from email.parser import BytesHeaderParser
+from email.parser import HeaderParser
 from email.utils import collapse_rfc2231_value
 from typing import Any
 
@@ -77,7 +77,7 @@ def split(body: bytes, content_type: str) -> Iterator[Part]:
 
 
 def _part(head: bytes, content: bytes) -> Part:
-    headers = BytesHeaderParser().parsebytes(head)
+    headers = HeaderParser().parsestr(head.decode(errors="replace"))
     name = collapse_rfc2231_value(headers.get_param("name", "", "Content-Disposition"))
     return Part(name, content, headers.get_filename(), str(headers.get("Content-Type", "")))
 
