@@ -4,13 +4,17 @@ BIN := .venv/bin
 RUNTIME := .venv/runtime.installed
 DEV := .venv/dev.installed
 
-.PHONY: run test check docs lock
+.PHONY: run test test-monitoring check docs lock
 
 run: $(RUNTIME)
 	exec $(BIN)/llama-gateway serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 test: $(DEV)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# Needs chromium, chromedriver, prometheus and promtool. docs/monitoring.md says what it checks.
+test-monitoring: $(DEV)
+	$(BIN)/pytest monitoring $(ARGS)
 
 check: $(DEV)
 	$(BIN)/ruff check .

@@ -135,7 +135,7 @@ def test_the_command_shows_the_same_for_a_url_and_a_sagemaker_endpoint(gateway):
     for result in (direct, through):
         assert result.returncode == 0, result.stderr
         assert "It is idle, with 1 slot free." in result.stdout.splitlines()[0]
-        assert f"main ({ALIAS})" in result.stdout
+        assert f"main {ALIAS}" in result.stdout
         assert result.stdout.splitlines()[-1].startswith(f"Request mine to {CHAT} took")
     assert direct.stdout.splitlines()[-4:] == through.stdout.splitlines()[-4:]
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from llama_gateway.telemetry.request_log import RequestRecord
 
+_NOTABLE_SHARE = 0.25
 _ENDINGS = {
     "cancelled": "The caller left or stopped reading after {time}.",
     "invalid": "It was rejected with {status} {outcome}, so the caller has to change it.",
@@ -37,11 +38,13 @@ def explain(record: RequestRecord, seconds: Mapping[str, float]) -> str:
         times = counted(record.crashes, "time")
         sentences.append(f"The engine crashed under it {times}, and restarts count as queue time.")
     if record.phases or not ending:
-        phase = max(seconds, key=lambda name: seconds[name])
-        share = seconds[phase] / (record.seconds or 1)
-        sentences.append(
-            f"It spent {share:.0%} of its time {_doing(phase, record, seconds[phase])}"
-        )
+        first, second = sorted(seconds, key=lambda name: -seconds[name])[:2]
+        shares = {name: seconds[name] / (record.seconds or 1) for name in (first, second)}
+        doing = _doing(first, record, seconds[first])
+        sentences.append(f"It spent {shares[first]:.0%} of its time {doing}")
+        if shares[second] >= _NOTABLE_SHARE:
+            doing = _doing(second, record, seconds[second])
+            sentences.append(f"It spent {shares[second]:.0%} {doing}")
     return " ".join(sentences)
 
 
@@ -71,10 +74,8 @@ def _doing(phase: str, record: RequestRecord, seconds: float) -> str:
         case "prefill":
             return "in its backend, before any token was seen."
         case "decode":
-            tokens, rate = (
-                counted(record.generated_tokens, "token"),
-                record.generated_tokens / seconds,
-            )
+            tokens = counted(record.generated_tokens, "token")
+            rate = record.generated_tokens / seconds
             return f"in decode, writing {tokens} at {rate:,.1f} a second."
     return "outside the queue and the slots, as when a body is read or media is fetched."
 

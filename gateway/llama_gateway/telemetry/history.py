@@ -15,7 +15,7 @@ SAMPLE_SECONDS = 2
 _SAMPLES = 300
 _KEPT = 1000
 _LISTED = 25
-_LATENCY_SECONDS = 10  # One interval holds too few requests for a percentile.
+_LATENCY_SECONDS = 30  # One interval holds too few requests for a percentile.
 
 
 @dataclass(slots=True)

@@ -101,22 +101,38 @@ def _summary(stage: Stage, models: Sequence[ModelStatus]) -> str:
         return (
             f"It is idle, with {counted(slots, 'slot')} free." if slots else "No model is loaded."
         )
-    taken = sum(min(each.running, each.slots) for each in models)
-    busy = f"{taken} of {counted(slots, 'slot')} {'is' if taken == 1 else 'are'} busy"
-    if not waiting:
+    # Another model's free slots are of no use to a request, so the busiest model is described.
+    busiest = max(models, key=_pressure)
+    is_alone = sum(each.state != "unloaded" for each in models) == 1
+    return (
+        _load(busiest) if is_alone else f"The busiest model is '{busiest.name}'. {_load(busiest)}"
+    )
+
+
+def _pressure(model: ModelStatus) -> tuple[float, int, float]:
+    return model.longest_wait_seconds or 0, model.waiting, model.running / (model.slots or 1)
+
+
+def _load(model: ModelStatus) -> str:
+    taken = min(model.running, model.slots)
+    busy = f"{taken} of {counted(model.slots, 'slot')} {'is' if taken == 1 else 'are'} busy"
+    if model.state != "ready":
+        busy = "It is not ready"
+    if not model.waiting:
         return f"{busy}, and no request is waiting."
-    longest = max(each.longest_wait_seconds or 0 for each in models)
-    if waiting == 1:
-        return f"{busy}, and 1 request has waited {duration(longest)}."
-    return f"{busy}, and {waiting:,} requests are waiting, for up to {duration(longest)} so far."
+    longest = duration(model.longest_wait_seconds or 0)
+    if model.waiting == 1:
+        return f"{busy}, and 1 request has waited {longest}."
+    return f"{busy}, and {model.waiting:,} requests have waited up to {longest}."
 
 
 def _cache_hits(history: History) -> dict[str, float]:
     """For each model, the share of recent prompt tokens that needed no prefill."""
     prompts, cached = Counter[str](), Counter[str]()
     for each in history.records:
-        prompts[each.backend] += each.prompt_tokens
-        cached[each.backend] += each.cached_tokens
+        if each.generated_tokens:  # Embeddings and rankings never use the cache.
+            prompts[each.backend] += each.prompt_tokens
+            cached[each.backend] += each.cached_tokens
     return {name: round(cached[name] / tokens, 3) for name, tokens in prompts.items() if tokens}
 
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from llama_gateway.telemetry.explain import explain, split
 from llama_gateway.telemetry.history import History
 from llama_gateway.telemetry.request_log import RequestRecord
+from llama_gateway.telemetry.status import ModelStatus, document
 
 
 def record(name="id", seconds=1.0, ended=1.0, **fields):
@@ -70,6 +71,20 @@ def test_the_explanation_names_the_longest_phase(phase, words):
     tokens = {"prompt_tokens": 900, "cached_tokens": 100, "generated_tokens": 40}
     slow = record(seconds=10, phases=[(phase, 1, 9)], **tokens)
     assert explain(slow, split(slow)) == f"It spent 80% of its time {words}"
+
+
+def test_the_explanation_names_a_second_phase_that_took_nearly_as_long():
+    slow = record(seconds=10, phases=[("queue", 0, 4), ("decode", 5, 10)], generated_tokens=5)
+    assert explain(slow, split(slow)).endswith("It spent 40% in the queue, waiting for a slot.")
+
+
+def test_the_summary_is_about_the_model_that_is_full_and_not_about_all_slots():
+    chat = ModelStatus("chat", "ready", slots=2, running=2, waiting=3, longest_wait_seconds=4)
+    vectors = ModelStatus("vectors", "ready", slots=16, running=5)
+    assert document("serving", 1, [vectors, chat], History(0), {})["summary"] == (
+        "The busiest model is 'chat'. "
+        "2 of 2 slots are busy, and 3 requests have waited up to 4.0 s."
+    )
 
 
 MOMENTS = st.lists(st.floats(0, 10), min_size=2, max_size=2).map(sorted)

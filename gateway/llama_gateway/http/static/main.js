@@ -8,7 +8,7 @@ const TIMEOUT_MS = 8000;
 const KEY_NAME = `llama-gateway key ${location.pathname}`; // Gateways may share an origin.
 const TITLES = { locked: "API key needed", gone: "Not answering" };
 const EMPTY = {
-  latest: "No request has arrived yet.",
+  latest: "No request has ended yet.",
   slowest: "No request has ended in the last ten minutes.",
   failed: "No request has failed.",
   found: "No recent request has this id. The gateway's log has the older ones.",
@@ -62,7 +62,6 @@ function showRequests() {
   const longest = Math.max(...requests.map((request) => request.seconds));
   const rows = requests.map((request) => requestRow(request, longest));
   $("request-rows").replaceChildren(...(rows.length ? rows : [el("p", "empty", EMPTY[shown])]));
-  $("paused").hidden = true;
   for (const button of $("lists").children) button.setAttribute("aria-pressed", button.value === shown);
 }
 
@@ -87,7 +86,10 @@ async function ask() {
   const wanted = $("find").value.trim();
   // A header holds bytes, so a key with other letters than ASCII's is sent as UTF-8.
   const encoded = key && String.fromCharCode(...new TextEncoder().encode(key));
-  const response = await fetch(`status.json${wanted && `?request=${encodeURIComponent(wanted)}`}`, {
+  // `fetch` refuses an address with a proxy's user name and password, and the origin has neither.
+  const address = new URL("status.json", location.origin + location.pathname);
+  if (wanted) address.searchParams.set("request", wanted);
+  const response = await fetch(address, {
     headers: key ? { Authorization: `Bearer ${encoded}` } : {},
     signal: AbortSignal.timeout(TIMEOUT_MS),
   });
@@ -99,13 +101,14 @@ async function poll() {
   const number = ++polls;
   const [code, body] = await ask().catch(() => []);
   if (number !== polls) return; // A later poll has begun, with another key or search.
-  if (code === 401) return askForKey();
+  if (body?.error?.code === "invalid_api_key") return askForKey(); // A proxy's 401 is not ours.
   if (!document.hidden) timer = setTimeout(poll, POLL_MS);
   if (body?.state && body.models) {
     status = body;
     show();
   } else if (body?.error?.code === "loading") {
     say("loading", "The model is being found or downloaded. Requests get 503 until it is loaded.");
+    write("about", "");
     main.hidden = true;
   } else {
     sayGone(code ? `The gateway's address answers with status ${code}.` : "The gateway cannot be reached.");
@@ -129,10 +132,5 @@ $("find").oninput = () => {
   for (const open of $("request-rows").querySelectorAll("[open]")) open.open = false;
   poll();
 };
-$("request-rows").addEventListener(
-  "toggle",
-  () => ($("paused").hidden = !$("request-rows").querySelector("[open]")),
-  true,
-);
 document.onvisibilitychange = () => document.hidden || !$("unlock").hidden || poll();
 poll();

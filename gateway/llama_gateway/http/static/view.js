@@ -3,10 +3,9 @@
 import { Chart } from "./chart.js";
 import { NONE, age, bytes, clock, duration, el, number, percent } from "./format.js";
 
-const SMOOTHING = 5; // Rates are averaged over this many samples, since few requests end in one.
 const MOST_SLOTS = 16; // More slots than this share the marks.
 const MOST_NAMES = 20;
-const RESULTS = ["ok", "cancelled", "invalid", "refused", "failed"];
+const ERRORS = ["invalid", "refused", "failed"];
 const PHASES = { load: "Model load", queue: "Queue", prefill: "Prefill", decode: "Decode", other: "Other" };
 
 const sum = (values) => values.reduce((total, value) => total + value, 0);
@@ -18,7 +17,9 @@ export const charts = ["Requests", "Output tokens", "Time to first token", "Slot
 export function drawCharts({ history, last_minute: minute, models }) {
   const times = history.time ?? [];
   const column = (name) => history[name] ?? [];
-  const recent = (name, at) => sum(column(name).slice(Math.max(0, at + 1 - SMOOTHING), at + 1));
+  // Few requests end in one sample, so rates are averaged over several, and more in a long chart.
+  const span = Math.max(5, Math.round(times.length / 10));
+  const recent = (name, at) => sum(column(name).slice(Math.max(0, at + 1 - span), at + 1));
   const rate = (names, seconds) => ({
     values: times.map((_, at) => (seconds * sum(names.map((n) => recent(n, at)))) / recent("seconds", at)),
     now: (seconds * sum(names.map((name) => minute[name]))) / Math.max(1, minute.seconds),
@@ -27,13 +28,14 @@ export function drawCharts({ history, last_minute: minute, models }) {
   const level = (name) => ({ values: column(name), now: sum(models.map((each) => each[name])) });
   const [requests, tokens, latencies, queue] = charts;
 
-  const errors = rate(["invalid", "refused", "failed"], 60);
+  const count = (names) => sum(names.map((name) => minute[name]));
+  const errors = { ...rate(ERRORS, 60), now: count(ERRORS) };
   errors.values = errors.values.map((value, at, all) => (value || all[at - 1] || all[at + 1] ? value : null));
   requests.draw({
     times, format: number, least: 10,
-    figure: number(rate(RESULTS, 60).now), unit: "a minute",
+    figure: number(count(["ok", "cancelled", ...ERRORS])), unit: "a minute",
     series: [
-      { name: "Answered", color: "decode", fill: true, ...rate(["ok"], 60) },
+      { name: "Answered", color: "decode", fill: true, ...rate(["ok"], 60), now: minute.ok },
       { name: "Errors", color: "error", ...errors },
     ],
   });
@@ -60,7 +62,7 @@ export function drawCharts({ history, last_minute: minute, models }) {
 
   const waiting = level("waiting");
   queue.draw({
-    times, format: number, least: Math.max(1, level("slots").now),
+    times, format: number, least: 4,
     figure: number(waiting.now), unit: "waiting",
     series: [
       { name: "Waiting", color: "queue", fill: true, ...waiting },
@@ -87,14 +89,15 @@ function slotMarks({ slots, running, prefilling }) {
 
 function modelRow(model) {
   const { name, slots, running, waiting, restarts } = model;
-  const note = (text) => el("small", "", text);
+  const note = (...content) => el("small", "", ...content);
   const context = model.context && `${number(model.context)} tokens of context`;
-  const about = [model.model !== name && model.model, context].filter(Boolean).join(" · ");
+  const title = model.model !== name && model.model && el("bdi", "", model.model);
+  const about = note(title, title && context && " · ", context);
   const [wait, since] = [model.longest_wait_seconds, model.seconds_since_restart];
   const planned = model.memory_bytes && model.planned_memory_bytes;
   const row = el(
     "div", "model",
-    cell("", el("span", "name", el("b", "", name), el("span", `badge ${model.state}`, model.state)), note(about)),
+    cell("", el("span", "name", el("b", "", name), el("span", `badge ${model.state}`, model.state)), about),
     cell("Slots", slots ? slotMarks(model) : NONE, slots && note(`${Math.min(running, slots)} of ${slots} busy`)),
     cell("Waiting", number(waiting), wait && note(`up to ${duration(wait)}`)),
     cell("Cache hits", percent(model.cache_hit_ratio), model.cache_hit_ratio != null && note("of prompt tokens")),
@@ -155,5 +158,6 @@ export function requestRow(request, longest) {
     bar(request, longest),
     el("span", "number total", duration(request.seconds)),
   );
-  return el("details", "", summary, el("div", "why", el("p", "", request.explanation), facts(request)));
+  const paused = el("small", "paused", "The list is paused while this request is open.");
+  return el("details", "", summary, el("div", "why", el("p", "", request.explanation), facts(request), paused));
 }

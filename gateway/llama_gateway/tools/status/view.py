@@ -24,7 +24,7 @@ _COLORS = {
     "restarting": "red",
 }
 _EMPTY = {
-    "latest": "No request has arrived yet.",
+    "latest": "No request has ended yet.",
     "slowest": "No request has ended in the last ten minutes.",
     "failed": "No request has failed.",
     "found": "No recent request has this id. The gateway's log has the older ones.",
@@ -36,8 +36,12 @@ def render(status: Document, listed: str, width: int) -> Iterator[RenderableType
     yield Text.assemble(state, " ", _text(status["summary"]))
     yield from (_text(problem, _color(status["state"])) for problem in status["problems"])
     yield _text(f"Version {status['version']}, up {duration(status['uptime_seconds'])}.", "dim")
-    if status["models"]:
-        yield from ("", _models(status["models"]))
+    unloaded = [each["name"] for each in status["models"] if each["state"] == "unloaded"]
+    if models := [each for each in status["models"] if each["state"] != "unloaded"]:
+        yield from ("", _models(models, is_wide=width >= _WIDE))
+    if unloaded:  # A folder may hold hundreds of models.
+        more = f" and {len(unloaded) - _LISTED:,} more" if len(unloaded) > _LISTED else ""
+        yield _text(f"Not loaded: {', '.join(unloaded[:_LISTED])}{more}", "dim")
     yield from ("", Text("In the last minute", "bold"), _last_minute(status["last_minute"]), "")
     requests = status["requests"][listed][:_LISTED]
     if not requests:
@@ -52,15 +56,18 @@ def render(status: Document, listed: str, width: int) -> Iterator[RenderableType
         yield _text(f"{took} {each['explanation']}")
 
 
-def _models(models: Sequence[Document]) -> Table:
+def _models(models: Sequence[Document], *, is_wide: bool) -> Table:
     table = _table(
         "Model", "State", ">Busy slots", ">Waiting", ">Cache hits", ">Restarts", ">Memory"
     )
     for each in models:
         name, slots, memory = each["name"], each["slots"], each["memory_bytes"]
         hits, restarts = each["cache_hit_ratio"], each["restarts"]
+        title = _text(name)
+        if each["model"] not in ("", name):
+            title += Text(" " if is_wide else "\n") + _text(each["model"], "dim")
         table.add_row(
-            _text(name if each["model"] in ("", name) else f"{name} ({each['model']})"),
+            title,
             _text(each["state"], _color(each["state"])),
             f"{min(each['running'], slots)} of {slots}" if slots else "-",
             f"{each['waiting']:,}",
