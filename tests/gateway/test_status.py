@@ -131,6 +131,14 @@ def test_the_wait_for_a_model_on_demand_has_its_own_phase(ready, folder):
     assert found(ready, "cold")[0]["phases"]["load"] > 0
 
 
+def test_the_metrics_count_the_same_failures_as_the_page(ready):
+    assert finish(send(ready, "doomed", fault="drop")).status == 502
+    minute, page = status(ready)["last_minute"], ready.get("/metrics", KEY).body.decode()
+    assert minute["failed"] == 1
+    assert 'llama_gateway_failures_total{backend="main"} 1.0' in page
+    assert 'llama_gateway_failures_total{backend="none"} 0.0' in page
+
+
 def test_a_crash_shows_while_the_engine_restarts_and_afterwards(ready, folder):
     cue_file(folder, "loading").touch()
     call = send(ready, "crashing", fault="crash", times=1)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -47,6 +48,7 @@ class Registry:
         self.budget = Budget(machine.memory, prompts_in_memory=in_memory)
         self.store = PromptStore(self.prompt_folder, self.budget)
         metrics.prompt_bytes.set_function(lambda: self.store.size)
+        metrics.memory_budget.set(machine.memory or math.nan)
         self.metrics = metrics
         self.planner = Planner(settings.engine, machine, self.budget, socket_folder, self.ready)
         self.on_demand = OnDemand(self, ResolveCache(self.planner), settings.queue_size)

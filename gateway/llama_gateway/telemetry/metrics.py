@@ -6,7 +6,7 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics
 
-from llama_gateway.telemetry.request_log import RequestRecord
+from llama_gateway.telemetry.request_log import NO_BACKEND, RequestRecord
 
 _SECONDS = (0.005, 0.025, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 60, 120, 300, 900, 3600)
 _REFUSALS = ("queue_full", "deadline_unreachable", "buffers_full", "too_many_connections")
@@ -52,6 +52,7 @@ class Metrics:
             "key_tokens", "Tokens of the callers who have a named key.", "backend", "key", "kind"
         )
         self.refusals = counter("refusals", "Requests turned away for load.", "backend", "reason")
+        self.failures = counter("failures", "Requests that the service failed.", "backend")
         self.cancellations = counter("cancellations", "Callers who left early.", "backend")
         self.replays = counter("replays", "Requests sent again.", "backend", "reason")
         self.prompt_saves = counter("prompt_store_saves", "Prefilled prompts saved.", "backend")
@@ -70,16 +71,25 @@ class Metrics:
             ["phase"],
             registry=registry,
         )
+        self.memory_budget = Gauge(
+            "llama_gateway_memory_budget_bytes",
+            "The memory that the gateway and its backends may use.",
+            registry=registry,
+        )
+        # A request can fail or be refused before it has a backend.
+        self.failures.labels(NO_BACKEND)
+        for reason in ("buffers_full", "too_many_connections"):
+            self.refusals.labels(NO_BACKEND, reason)
 
     def declare(self, backend: str) -> None:
         """Start a backend's series at zero, so that a rate sees their first increase."""
         for series in (self.inference, self.queue_wait, self.first_token, self.token_gap):
             series.labels(backend)
-        for count in (self.prompt, self.cached, self.generated, self.cancellations):
+        for count in (self.prompt, self.cached, self.generated, self.cancellations, self.failures):
             count.labels(backend)
         for count in (self.prompt_saves, self.prompt_hits, self.prompt_tokens_saved):
             count.labels(backend)
-        for reason in ("queue_full", "deadline_unreachable"):
+        for reason in ("queue_full", "deadline_unreachable", "buffers_full"):
             self.refusals.labels(backend, reason)
         for reason in ("crash", "overflow", "paused", "inexact"):
             self.replays.labels(backend, reason)
@@ -105,6 +115,8 @@ class Metrics:
             self.of(self.cancellations, backend).inc()
         elif outcome in _REFUSALS:
             self.of(self.refusals, backend, outcome).inc()
+        elif request.result == "failed":
+            self.of(self.failures, backend).inc()
         elif outcome == "ok" and request.queue_seconds is not None:
             self.of(self.inference, backend).observe(request.seconds)
 
