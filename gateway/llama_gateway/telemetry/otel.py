@@ -115,6 +115,8 @@ class OtelTrace:
             found |= {"http.route": record.route, "http.response.status_code": record.status}
         if record.backend != NO_BACKEND:
             found["llama_gateway.backend"] = record.backend
+        if record.adapter:
+            found["llama_gateway.adapter"] = record.adapter
         # Dashboards add up the usage of all spans, so a request does not repeat that of its parts.
         if (record.prompt_tokens or record.generated_tokens) and not self._has_parts:
             found["gen_ai.usage.input_tokens"] = record.prompt_tokens

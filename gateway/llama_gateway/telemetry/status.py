@@ -160,6 +160,7 @@ def _request(record: RequestRecord, epoch: float) -> dict[str, Any]:
         "time": round(epoch + record.ended, 3),
         "route": record.route,
         "backend": None if record.backend == NO_BACKEND else record.backend,
+        "adapter": record.adapter or None,
         "status": record.status,
         "outcome": record.outcome,
         "result": record.result,

@@ -48,7 +48,7 @@ def trace_one_failure(monkeypatch, url):
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
     monkeypatch.setenv("OTEL_SERVICE_NAME", "chat")
     tracer = configured_tracer({"OTEL_TRACES_EXPORTER": "otlp"})
-    record = RequestRecord("id", "POST", status=200, outcome="engine_crashed")
+    record = RequestRecord("id", "POST", status=200, outcome="engine_crashed", adapter="legal")
     tracer.start(record, {}).end(record)
     tracer.close()
 
@@ -58,6 +58,7 @@ def test_the_last_spans_are_sent_at_the_stop_and_a_broken_stream_is_an_error(mon
         trace_one_failure(monkeypatch, collector.url)
     [span] = collector.spans
     assert (span.is_error, span.resource["service.name"]) == (True, "chat")
+    assert span.attributes["llama_gateway.adapter"] == "legal"
 
 
 @pytest.mark.timeout(60)

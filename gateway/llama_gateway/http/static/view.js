@@ -141,6 +141,7 @@ function facts(request) {
   return el(
     "dl", "",
     ...shown.map((phase) => fact(PHASES[phase], phase, duration(phases[phase]), notes[phase])),
+    request.adapter && fact("Adapter", "", request.adapter),
     fact("Request id", "", el("code", "", request.id), `status ${request.status}`),
     request.trace_id && fact("Trace id", "", el("code", "", request.trace_id)),
   );
