@@ -150,6 +150,13 @@ def test_promtool_objects_only_to_the_names_of_others(gateway, prometheus):
     assert [each for each in lines if not re.match(r"(llamacpp|vllm):\S+ .*':'", each)] == []
 
 
+def test_the_manual_names_every_series(gateway, prometheus):
+    manual = "".join(page.read_text() for page in (FOLDER.parent / "docs").glob("*.md"))
+    names = re.findall(r"# TYPE llama_gateway_(\w+)", gateway.get("/metrics", KEY).body.decode())
+    assert names
+    assert [each for each in names if not re.search(rf"`(llama_gateway_)?{each}\b", manual)] == []
+
+
 @pytest.mark.parametrize("name", TARGETS)
 def test_each_query_of_the_dashboard_has_data_and_the_labels_of_its_legend(prometheus, name):
     query, legend = TARGETS[name]["expr"], TARGETS[name].get("legendFormat", "")
