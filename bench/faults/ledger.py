@@ -1,62 +1,77 @@
 """What became of each request, judged by what its caller saw."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import time
+from dataclasses import dataclass, field
 from enum import StrEnum
 
-from llama_gateway.settings import Settings
-from llama_gateway.tools.load.result import ERROR_EVENT, GAVE_UP, UNFINISHED, Result
+from bench.faults.answers import Answer
+from bench.faults.questions import Question
 
 HANG = 90  # seconds without an ending
+_FOR_LOAD = (429, 504)
 
 
 @dataclass(frozen=True)
 class Fault:
-    """From the signal until the engine was gone, on the clock of the results."""
+    """From the signal until the engine was gone."""
 
     kind: str
     began: float
     ended: float
+    streams: int  # Those that had begun and not ended at the signal.
 
 
-@dataclass(frozen=True)
+@dataclass
 class Request:
     id: str
-    stream: bool
-    tokens: int  # exactly this many make a whole answer
-    patience: float  # below HANG for a caller that leaves on purpose
-    result: Result
+    client: str
+    question: Question
+    unbroken: Answer | None = None
+    leaves_after: int | None = None  # This many events, for a caller that leaves on purpose.
+    started: float = field(default_factory=time.perf_counter)
+    ended: float | None = None
+    events: int = 0
+    answer: Answer | None = None
+    error: str | None = None
+    status: int | None = None
+    reason: str | None = None  # The message of a refusal.
+
+    @property
+    def seconds(self) -> float:
+        return (self.ended or time.perf_counter()) - self.started
+
+    def met(self, fault: Fault) -> bool:
+        return self.started <= fault.began <= self.started + self.seconds
 
 
 class Fate(StrEnum):
-    ANSWERED = "Answered in full"
+    RIGHT = "Whole and right"
     LEFT = "The caller left"
-    CUT_WITH_ERROR = "Stream cut, with an error event"
-    CUT = "Stream cut, without one"
-    TWO_CRASHES = "Refused after running in two crashes"
-    DRAIN_ENDED = "Refused when the drain ran out"
+    REFUSED = "Refused for load, with a reason"
+    CUT = "Stream cut, with an error"
     LOST = "Failed with nothing received"
-    LOOKS_WHOLE = "Cut, but looks whole"
+    WRONG_TEXT = "No error, but the wrong text"
+    WRONG_FINISH = "No error, but the wrong finish reason"
+    WRONG_USAGE = "No error, but the wrong usage"
+    WRONG_IDENTITY = "No error, but a second id or opening"
     HUNG = "Hung"
 
 
-FORBIDDEN = (Fate.LOST, Fate.LOOKS_WHOLE, Fate.HUNG)
-
-
-def fate(request: Request, faults: Sequence[Fault]) -> Fate:
-    result = request.result
-    if result.error == GAVE_UP:
-        return Fate.HUNG if request.patience >= HANG else Fate.LEFT
-    if result.ok:
-        # A replay that was joined to a begun stream would show as more events than tokens.
-        whole = len(result.token_times) <= request.tokens == result.counted_tokens
-        return Fate.ANSWERED if whole else Fate.LOOKS_WHOLE
-    if result.status == 200 and result.error == UNFINISHED and not result.dropped:
-        return Fate.LOOKS_WHOLE
-    if result.status == 200 and request.stream:
-        return Fate.CUT_WITH_ERROR if result.error == ERROR_EVENT else Fate.CUT
-    if result.code == "shutting_down" and result.seconds >= Settings().drain_timeout:
-        return Fate.DRAIN_ENDED
-    # The server's excuse counts only where our own record of the faults bears it out.
-    met = sum(each.began <= result.ended and result.started <= each.ended for each in faults)
-    return Fate.TWO_CRASHES if result.code == "engine_crashed" and met >= 2 else Fate.LOST
+def fate(request: Request) -> Fate:
+    """Text and finish reason are judged by the question, and the rest by an unbroken answer."""
+    question, answer = request.question, request.answer
+    if request.ended is None or request.seconds >= HANG:
+        return Fate.HUNG
+    if request.error and request.events:
+        return Fate.CUT
+    if request.error:
+        return Fate.REFUSED if request.status in _FOR_LOAD and request.reason else Fate.LOST
+    if answer is None:
+        return Fate.LEFT
+    checks = {
+        Fate.WRONG_TEXT: answer.text == question.text,
+        Fate.WRONG_FINISH: answer.finishes == ((question.finish,) if question.finish else ()),
+        Fate.WRONG_USAGE: answer.usages == (request.unbroken or answer).usages,
+        Fate.WRONG_IDENTITY: answer.ids <= 1 and answer.openings <= 1,
+    }
+    return next((wrong for wrong, holds in checks.items() if not holds), Fate.RIGHT)

@@ -1,46 +1,44 @@
 """One front's run: traffic, faults, a quiet spell, and SIGTERM under load."""
 
-import asyncio
 import itertools
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from random import Random
+from threading import Event, Thread
 from typing import Any
 
 import psutil
 
+from bench.faults.clients import Clients
 from bench.faults.ledger import HANG, Fault, Request
+from bench.faults.unbroken import Unbroken, clients_of
 from bench.servers import Server
-from llama_gateway.tools.load.client import Client, closed_loop, connect, open_loop, poisson
-from llama_gateway.tools.load.prompts import Body, question
 
 _QUIET = 6  # seconds: idle connections to the engine have expired by then
-_Job = tuple[str, Body, float]
+_STREAMED = 0.75
+_LEAVING = 0.1  # The share of streams whose caller hangs up.
+_AT_ONCE = 0.1  # The share of faults that do not wait for a stream, and so fall in prefill.
+_MOST_EVENTS = 40  # The others wait until the streams have had up to this many more events.
 
 
 @dataclass(frozen=True)
 class Script:
-    seconds: float
     kills: int
     freezes: int
-    rate: float
+    callers: int
+    overload: float | None  # Requests then arrive at this multiple of the unbroken rate.
     stall_timeout: float
     seed: int
 
-    def faults(self) -> list[tuple[float, str]]:
+    def faults(self) -> list[tuple[str, int]]:
+        """Each fault's kind, and the events that come before it."""
         rng = Random(self.seed)
         kinds = ["kill"] * self.kills + ["freeze"] * self.freezes
-        return sorted((rng.uniform(0.03, 0.95) * self.seconds, kind) for kind in kinds)
-
-    def jobs(self, phase: str, leaving: float = 0) -> Iterator[_Job]:
-        rng = Random(f"{self.seed} {phase}")
-        for index in itertools.count():
-            length, tokens = rng.choice([10, 40, 80, 200]), rng.choice([8, 32, 64, 128])
-            body = question(rng, length, tokens, stream=rng.random() < 0.5)
-            yield f"{phase}-{index}", body, rng.uniform(0, 1) if rng.random() < leaving else HANG
+        rng.shuffle(kinds)
+        return [(k, 0 if rng.random() < _AT_ONCE else rng.randint(1, _MOST_EVENTS)) for k in kinds]
 
 
 @dataclass
@@ -63,83 +61,121 @@ def _alive(process: psutil.Process) -> bool:
     return False
 
 
-async def _until(condition: Callable[[], bool], seconds: float) -> bool:
+def _until(condition: Callable[[], object], seconds: float = HANG) -> bool:
     end = time.perf_counter() + seconds
-    while not (met := await asyncio.to_thread(condition)) and time.perf_counter() < end:
-        await asyncio.sleep(0.02)
-    return met
+    while not (met := condition()) and time.perf_counter() < end:
+        time.sleep(0.02)
+    return bool(met)
 
 
-@dataclass
 class Storm:
-    server: Server
-    script: Script
-    revive: Callable[[], None] | None = None  # for a front that supervises nothing
-    record: Record = field(default_factory=Record)
+    def __init__(
+        self,
+        server: Server,
+        clients: Clients,
+        unbroken: Unbroken,
+        script: Script,
+        revive: Callable[[], None] | None = None,
+    ) -> None:
+        """`revive` starts a new engine, for a front that supervises nothing."""
+        self._server = server
+        self._clients = clients
+        self._unbroken = unbroken
+        self._script = script
+        self._revive = revive
+        self._record = Record()
+        self._rng = Random(script.seed)
+        self._numbers = itertools.count()
+        self._over = Event()
 
-    async def run(self) -> Record:
-        async with connect(self.server.url + "/invocations", keep_alive=False) as client:
+    def run(self) -> Record:
+        self._note_resources()
+        traffic = Thread(target=self._send_traffic, daemon=True)
+        traffic.start()
+        try:
+            self._inject_faults()
+        finally:
+            self._over.set()
+        traffic.join()
+        _until(lambda: not self._open())
+        self._note_resources()
+        self._terminate()
+        self._record.log = self._server.logged_requests()
+        return self._record
 
-            async def send(job: _Job) -> None:
-                await self._send(client, *job)
+    def _send(self, *, stream: bool, leaves: bool = False) -> Request:
+        rng, answers = self._rng, self._unbroken.answers
+        question = rng.choice([each for each in answers if each.stream is stream])
+        client = rng.choice(clients_of(question.api))
+        request = Request(f"fault-{next(self._numbers)}", client, question, answers[question])
+        request.leaves_after = rng.randint(1, 20) if leaves else None
+        self._record.requests.append(request)
+        Thread(target=self._clients.ask, args=[request], daemon=True).start()
+        return request
 
-            await closed_loop(send, itertools.islice(self.script.jobs("warm"), 8), 8)
-            await self._note_resources()
-            faults = asyncio.ensure_future(self._inject_faults())
-            jobs = itertools.takewhile(lambda _: not faults.done(), self.script.jobs("storm", 0.15))
-            await open_loop(send, jobs, poisson(Random(self.script.seed), self.script.rate))
-            await faults
-            await self._note_resources()
-            last = closed_loop(send, itertools.islice(self.script.jobs("last"), 8), 8)
-            await asyncio.gather(last, self._terminate())
-        self.record.log = self.server.logged_requests()
-        return self.record
+    def _send_traffic(self) -> None:
+        script, rng = self._script, self._rng
+        rate = script.overload and script.overload * self._unbroken.rate
+        while not self._over.wait(rng.expovariate(rate) if rate else 0.05):
+            if rate or len(self._open()) < script.callers:
+                stream = rng.random() < _STREAMED
+                self._send(stream=stream, leaves=stream and rng.random() < _LEAVING)
 
-    async def _send(self, client: Client, name: str, body: Body, patience: float) -> None:
-        result = await client.send(body, patience, {"X-Request-Id": name})
-        request = Request(name, "stream" in body, body["max_tokens"], patience, result)
-        self.record.requests.append(request)
+    def _open(self) -> list[Request]:
+        return [each for each in self._record.requests if not each.ended and each.seconds < HANG]
 
-    async def _note_resources(self) -> None:
-        await asyncio.sleep(_QUIET)
-        if _alive(self.server.process):
-            self.record.megabytes.append(self.server.front_mb())
-            self.record.descriptors.append(self.server.front_descriptors())
+    def _streams(self) -> int:
+        return sum(each.events > 0 for each in self._open())
 
-    def _healthy(self) -> bool:
-        return self.server.status("/ping") == 200 and self.server.engine() is not None
+    def _events(self) -> int:
+        return sum(each.events for each in self._record.requests)
 
-    async def _inject_faults(self) -> None:
+    def _note_resources(self) -> None:
+        time.sleep(_QUIET)
+        if _alive(self._server.process):
+            self._record.megabytes.append(self._server.front_mb())
+            self._record.descriptors.append(self._server.front_descriptors())
+
+    def _is_ready(self) -> bool:
+        return self._server.status() == 200 and self._server.engine() is not None
+
+    def _wait_for_streams(self, events: int) -> bool:
+        goal = self._events() + events
+        return not events or _until(lambda: self._events() >= goal and self._streams())
+
+    def _inject_faults(self) -> None:
         """Each fault waits for the last one's recovery, so that every signal hits an engine."""
         start = time.perf_counter()
-        for due, kind in self.script.faults():
-            await asyncio.sleep(start + due - time.perf_counter())
-            if not await _until(self._healthy, HANG) or not (engine := self.server.engine()):
+        for number, (kind, events) in enumerate(self._script.faults(), 1):
+            recovered = _until(self._is_ready) and self._wait_for_streams(events)
+            if not (recovered and (engine := self._server.engine())):
                 return
-            print(f"{time.perf_counter() - start:5.0f} s  {kind}", flush=True)
-            await self._inject(kind, engine)
-        await _until(self._healthy, HANG)
-        await asyncio.sleep(start + self.script.seconds - time.perf_counter())
+            self._inject(kind, engine)
+            seconds, streams = time.perf_counter() - start, self._record.faults[-1].streams
+            print(f"{seconds:5.0f} s  {number:3}: {kind} under {streams} streams", flush=True)
+        _until(self._is_ready)
 
-    async def _inject(self, kind: str, engine: psutil.Process) -> None:
-        began = time.perf_counter()
+    def _inject(self, kind: str, engine: psutil.Process) -> None:
+        began, streams = time.perf_counter(), self._streams()
         engine.send_signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
-        patience = self.script.stall_timeout if self.revive else HANG + self.script.stall_timeout
-        if not await _until(lambda: not _alive(engine), patience):
+        patience = self._script.stall_timeout + (0 if self._revive else HANG)
+        if not _until(lambda: not _alive(engine), patience):
             engine.kill()
-            await _until(lambda: not _alive(engine), HANG)
-        self.record.faults.append(Fault(kind, began, time.perf_counter()))
-        if self.revive:
-            self.revive()
+            _until(lambda: not _alive(engine))
+        self._record.faults.append(Fault(kind, began, time.perf_counter(), streams))
+        if self._revive:
+            self._revive()
 
-    async def _terminate(self) -> None:
-        await asyncio.sleep(0.5)
-        front = self.server.process
+    def _terminate(self) -> None:
+        front = self._server.process
         if not _alive(front):
             return
-        engine, start = self.server.engine(), time.perf_counter()
+        last = [self._send(stream=True) for _ in range(2)]
+        _until(lambda: all(each.events or each.ended for each in last))
+        engine, start = self._server.engine(), time.perf_counter()
         front.terminate()
-        await _until(lambda: not _alive(front), HANG)
-        self.record.seconds_to_exit = time.perf_counter() - start
-        self.record.exit_status = front.poll()
-        self.record.engine_outlived = engine is not None and _alive(engine)
+        _until(lambda: not _alive(front))
+        self._record.seconds_to_exit = time.perf_counter() - start
+        self._record.exit_status = front.poll()
+        self._record.engine_outlived = engine is not None and _alive(engine)
+        _until(lambda: not self._open())

@@ -1,90 +1,103 @@
-"""Each way that an answer can end, from real sockets through the client to its fate."""
+"""The fault run's judge: each way of going wrong gets its fate, and each target can be missed."""
 
 import asyncio
+from contextlib import closing
+from dataclasses import replace
 
+import orjson
 import pytest
 from aiohttp import web
 
 from bench.faults import report
+from bench.faults.answers import Answer
+from bench.faults.clients import Clients
 from bench.faults.ledger import HANG, Fate, Fault, Request, fate
+from bench.faults.questions import Api, Ending, Question
 from bench.faults.storm import Record, Script
-from llama_gateway.tools.load.client import connect
-from llama_gateway.tools.load.result import GAVE_UP, Result
+from tests.support.sagemaker import local_runtime
 
-TOKEN = b'data: {"choices":[{"delta":{"content":"a"}}]}\n\n'
-END = b'data: {"choices":[],"timings":{"predicted_n":2}}\n\ndata: [DONE]\n\n'
-ERROR = b'data: {"error":{"code":"engine_crashed"}}\n\n'
-CRASHED = b'{"error":{"code":"engine_crashed"}}'
-ALWAYS = Fault("kill", 0, float("inf"))
-EARLIER = Fault("kill", -2, -1)
+QUESTION = Question(Api.CHAT, 31, Ending.LIMIT, stream=True)
+TEXT = "31, 32, 33, 34, 35, 36, 37, 38, 39"
+UNBROKEN = Answer(TEXT, ("length",), ((70, 34),), 1, 1)
 
 
-@pytest.mark.parametrize(
-    ("stream", "status", "body", "then", "faults", "expected"),
-    [
-        (True, 200, TOKEN * 2 + END, "end", [], Fate.ANSWERED),
-        (True, 200, TOKEN * 3 + END, "end", [], Fate.LOOKS_WHOLE),
-        (True, 200, TOKEN + b"data: [DONE]\n\n", "end", [], Fate.LOOKS_WHOLE),
-        (True, 200, TOKEN, "end", [], Fate.LOOKS_WHOLE),
-        (True, 200, TOKEN, "drop", [], Fate.CUT),
-        (True, 200, TOKEN + ERROR, "drop", [], Fate.CUT_WITH_ERROR),
-        (True, 200, TOKEN, "wait", [], Fate.LEFT),
-        (False, 200, b'{"usage":{"completion_tokens":2}}', "end", [], Fate.ANSWERED),
-        (False, 200, b'{"usage":{"completion_tokens":1}}', "end", [], Fate.LOOKS_WHOLE),
-        (False, 502, b"<html>", "end", [ALWAYS] * 2, Fate.LOST),
-        (False, 502, CRASHED, "end", [EARLIER, ALWAYS], Fate.LOST),
-        (True, 502, CRASHED, "end", [ALWAYS] * 2, Fate.TWO_CRASHES),
-    ],
-)
-async def test_fates(aiohttp_raw_server, stream, status, body, then, faults, expected):
+def event(delta=None, finish=None, **members):
+    record = {"id": "a", "choices": [{"index": 0, "delta": delta or {}, "finish_reason": finish}]}
+    return b"data: %b\n\n" % orjson.dumps(record | members)
+
+
+def usage(tokens):
+    return event(choices=[], usage={"prompt_tokens": 70, "completion_tokens": tokens})
+
+
+ROLE, START = event({"role": "assistant"}), event({"content": TEXT[:9]})
+REST, END = event({"content": TEXT[9:]}), event(finish="length") + usage(34)
+REASON = b'{"error":{"message":"No."}}'
+ENDINGS = [
+    (200, ROLE + START + REST + END, Fate.RIGHT),
+    (200, ROLE + START + START + REST + END, Fate.WRONG_TEXT),
+    (200, ROLE + START, Fate.WRONG_TEXT),
+    (200, ROLE + START + REST + event(finish="stop") + usage(34), Fate.WRONG_FINISH),
+    (200, ROLE + START + REST + event(finish="length") + usage(25), Fate.WRONG_USAGE),
+    (200, ROLE + START + REST + event(finish="length"), Fate.WRONG_USAGE),
+    (200, ROLE + START + ROLE + REST + END, Fate.WRONG_IDENTITY),
+    (200, ROLE + START + event({"content": TEXT[9:]}, id="b") + END, Fate.WRONG_IDENTITY),
+    (200, ROLE + START + b"data: %b\n\n" % REASON, Fate.CUT),
+    (429, REASON, Fate.REFUSED),
+    (504, b"<html>", Fate.LOST),
+    (502, REASON, Fate.LOST),
+]
+
+
+async def test_fates_through_real_clients(aiohttp_raw_server):
     async def answer(request):
-        response = web.StreamResponse(status=status)
-        await response.prepare(request)
-        await response.write(body)
-        if then == "drop":
-            request.transport.close()
-        elif then == "wait":
-            await asyncio.Event().wait()
-        return response
+        number = request.headers.get("X-Request-Id")
+        status, body, _ = ENDINGS[int(number or request.headers["X-Amzn-SageMaker-Inference-Id"])]
+        return web.Response(status=status, body=body, content_type="text/event-stream")
 
-    patience = 0.05 if then == "wait" else HANG
-    async with connect(str((await aiohttp_raw_server(answer)).make_url("/"))) as client:
-        result = await client.send({"stream": stream}, patience)
-    assert fate(Request("a", stream, 2, patience, result), faults) is expected
+    def fates(client):
+        requests = [Request(str(n), client, QUESTION, UNBROKEN) for n in range(len(ENDINGS))]
+        for request in requests:
+            clients.ask(request)
+        return [fate(request) for request in requests]
 
-
-@pytest.mark.parametrize(("seconds", "expected"), [(1, Fate.LOST), (26, Fate.DRAIN_ENDED)])
-def test_shutting_down_is_an_excuse_only_after_the_whole_drain(seconds, expected):
-    result = Result(0, seconds, 503, "HTTP 503", "shutting_down")
-    assert fate(Request("a", False, 2, HANG, result), []) is expected
+    url = str((await aiohttp_raw_server(answer)).make_url("")).rstrip("/")
+    with local_runtime(url) as runtime, closing(Clients(url, runtime)) as clients:
+        for client in ("openai", "boto3"):
+            assert await asyncio.to_thread(fates, client) == [each[2] for each in ENDINGS]
 
 
-def test_a_patient_caller_that_gives_up_has_hung():
-    assert fate(Request("a", False, 2, HANG, Result(error=GAVE_UP)), []) is Fate.HUNG
+RIGHT = Request("a", "openai", QUESTION, UNBROKEN, started=0, ended=1, answer=UNBROKEN)
+REFUSED = replace(RIGHT, answer=None, error="429", status=429, reason="No.")
 
 
 @pytest.mark.parametrize(
-    ("change", "complaint"),
+    ("change", "overload", "complaint"),
     [
-        ({}, None),
-        ({"log": []}, "0 log lines"),
-        ({"log": [{"id": "a"}] * 2}, "2 log lines"),
-        ({"faults": []}, "did not recover"),
-        ({"megabytes": [50, 60]}, "memory"),
-        ({"descriptors": [20, 21]}, "descriptors"),
-        ({"exit_status": 1}, "SIGTERM"),
-        ({"engine_outlived": True}, "outlived"),
-        ({"requests": [Request("a", False, 2, HANG, Result(error="HTTP 503"))]}, Fate.LOST),
+        ({}, None, None),
+        ({"requests": [REFUSED]}, 2, None),
+        ({"requests": [REFUSED]}, None, Fate.REFUSED),
+        ({}, 2, "nothing was refused"),
+        ({"requests": [replace(RIGHT, ended=None)]}, None, Fate.HUNG),
+        ({"requests": [replace(RIGHT, ended=HANG)]}, None, Fate.HUNG),
+        ({"log": []}, None, "0 log lines"),
+        ({"log": [{"id": "a"}] * 2}, None, "2 log lines"),
+        ({"faults": []}, None, "did not recover"),
+        ({"faults": [Fault("kill", 0, 1, streams=0)]}, None, "under a stream"),
+        ({"megabytes": [50, 60]}, None, "memory"),
+        ({"descriptors": [20, 21]}, None, "descriptors"),
+        ({"exit_status": 1}, None, "SIGTERM"),
+        ({"engine_outlived": True}, None, "outlived"),
     ],
 )
-def test_every_target_can_be_missed(change, complaint):
+def test_every_target_can_be_missed(change, overload, complaint):
     clean = {
-        "requests": [Request("a", False, 2, HANG, Result(counted_tokens=2))],
-        "faults": [ALWAYS],
+        "requests": [RIGHT],
+        "faults": [Fault("kill", 0, 1, streams=1)],
         "megabytes": [50, 50.5],
         "descriptors": [20, 20],
         "exit_status": 0,
         "log": [{"id": "a"}],
     }
-    misses = report.misses(Record(**clean | change), Script(10, 1, 0, 1, 1, 1))
+    misses = report.misses(Record(**clean | change), Script(1, 0, 1, overload, 1, 1))
     assert [complaint in miss for miss in misses] == ([True] if complaint else [])
