@@ -93,7 +93,8 @@ class _Response:
             await self._arrival()
 
     async def read(self) -> bytes:
-        while not (self._unread or self._whole):
+        # When the connection ends inside a body, the parser reports an empty part of it.
+        while not (any(self._unread) or self._whole):
             await self._arrival()
         data = b"".join(self._unread)
         self._unread.clear()

@@ -127,6 +127,19 @@ async def test_a_response_that_breaks_off_never_looks_whole(ask, wire):
     assert not isinstance(failure.value, UnreachableError)
 
 
+@pytest.mark.parametrize(
+    "head", [CHUNKED + b"9\r\n", b"HTTP/1.1 200 OK\r\nContent-Length: 9\r\n\r\n"]
+)
+async def test_a_body_that_breaks_off_after_it_was_read_never_looks_whole(ask, head):
+    sending, backend = await ask("POST")
+    backend.write(head + b"short")
+    with closing(await sending) as response:
+        assert await response.read() == b"short"
+        backend.close()
+        with pytest.raises(OSError):
+            await response.read()
+
+
 async def test_a_missing_socket_is_unreachable(client):
     with pytest.raises(UnreachableError) as failure:
         await client.send("GET", "/", {}, [])
