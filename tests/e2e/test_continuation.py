@@ -7,15 +7,15 @@ import pytest
 
 from llama_gateway.tools.sagemaker.stream import text_of
 from tests.e2e.test_reassembly import REQUIRED, TEMPLATE, TOOLS
-from tests.support.cutting_engine import gateway_with_cuts
+from tests.support.cutting_engine import gateway_with_cuts, inside
 from tests.support.real_models import chat_model
 from tests.support.streams import finish
 
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
 FRANCE = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
 COUNT = {"prompt": "1, 2, 3,", "max_tokens": 12}
-WITHHELD = '"text": "", "index": 0, "logprobs": null, "finish_reason": null'
 CITY = {"const": "東京 Parisian"}
+SCHEMA = {"response_format": {"type": "json_schema", "json_schema": {"schema": CITY}}}
 
 
 def begun(**message):
@@ -26,9 +26,15 @@ def begun(**message):
 CASES = {
     "in prefill, and after the role": (CHAT, FRANCE | {"max_tokens": 7}, "", '"role"'),
     "twice in a chat": (CHAT, FRANCE | {"max_tokens": 6}, " capital", " is"),
+    "with logprobs": (CHAT, FRANCE | {"max_tokens": 4, "logprobs": True}, " capital"),
+    "after the finish reason": (CHAT, FRANCE | {"max_tokens": 2}, '"length"'),
+    "before the end marker": (CHAT, FRANCE | {"max_tokens": 2}, '"usage"'),
+    "inside a character": (CHAT, FRANCE | SCHEMA | {"max_tokens": 8}, inside("京")),
     "after the last token": (CHAT, FRANCE | {"max_tokens": 4}, " France"),
     "in an answer that the caller began": (CHAT, begun(content="The") | {"max_tokens": 5}, '" of"'),
-    "in a stop string": (TEXT, COUNT | {"stop": [", 6"]}, '"predicted_n":7,'),
+    "in a stop string": (TEXT, COUNT | {"stop": [", 6"], "logprobs": 1}, '"predicted_n":7,'),
+    "in what only looked like one": (NATIVE, COUNT | {"stop": [", 9"]}, '"predicted_n":4,'),
+    "in a prompt of token ids": (TEXT, {"prompt": [[33, 28, 216, 34, 28]], "max_tokens": 4}, '"3"'),
     "under the server's limit": (NATIVE, {"prompt": "1, 2, 3,"}, '"5"'),
 }
 
@@ -48,13 +54,13 @@ def send(gateway, path, body, *cuts):
 
 
 def comparable(value):
-    """Leave out what differs between any two runs, and the empty events of withheld text."""
+    """Leave out what differs between any two runs."""
     if isinstance(value, list):
-        return [comparable(each) for each in value if WITHHELD not in json.dumps(each)]
+        return list(map(comparable, value))
     if not isinstance(value, dict):
         return value
     varying = ("id", "created", "cache_n", "prompt_n", "cached_tokens", "tokens_cached", "seed")
-    varying += ("generation_prompt",)
+    varying += ("logprob", "top_logprobs")  # The rounding depends on the size of a batch.
     return {
         name: comparable(each)
         for name, each in value.items()
@@ -90,9 +96,22 @@ def test_an_unstreamed_answer_goes_on_from_where_it_was(gateway):
     assert gateway.metric("llamacpp:tokens_predicted_total") == 4
 
 
+def test_an_unstreamed_chat_keeps_its_stop_string_and_its_usage(gateway):
+    body = FRANCE | {"temperature": 0, "stop": [" France is"]}
+    unbroken, broken = send(gateway, CHAT, body), send(gateway, CHAT, body, " capital")
+    assert json.loads(broken.raw)["choices"][0]["message"]["content"] == "The capital of"
+    assert comparable(json.loads(broken.raw)) == comparable(json.loads(unbroken.raw))
+
+
+def test_a_request_that_must_start_again_is_given_up_however_far_it_gets(gateway):
+    body = COUNT | {"grammar": 'root ::= " 4, 5"', "temperature": 0}
+    answer = send(gateway, TEXT, body, *['"4"'] * 5)
+    assert (answer.status, answer.error["code"]) == (502, "engine_crashed")
+    assert json.loads(send(gateway, TEXT, body).raw)["choices"][0]["text"] == " 4, 5"
+
+
 def test_a_schema_holds_across_seams_beside_a_character_and_inside_a_word(gateway):
-    schema = {"type": "json_schema", "json_schema": {"schema": CITY}}
-    body = FRANCE | {"stream": True, "temperature": 0, "max_tokens": 14, "response_format": schema}
+    body = FRANCE | SCHEMA | {"stream": True, "temperature": 0, "max_tokens": 14}
     stream = send(gateway, CHAT, body, "東", '"Paris"')
     assert json.loads(joined(stream, "content")) == CITY["const"]
 

@@ -12,16 +12,19 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
-from tests.support.gateway import TWO_THREADS, running_gateway
+from tests.support.cutting_engine import gateway_with_cuts
+from tests.support.gateway import TWO_THREADS
 from tests.support.pdfs import form, scanned
 from tests.support.pictures import HEIC, b64, saved, sign, swatch, tiff
 from tests.support.real_models import vision_folder
+from tests.support.streams import finish
 
 
 @pytest.fixture(scope="module")
-def gateway():
+def gateway(tmp_path_factory):
     env = {"SM_LLAMA_CPP_MODEL_DIR": str(vision_folder()), "LLAMA_GATEWAY_ALLOW_PRIVATE_MEDIA": "1"}
-    with running_gateway(*TWO_THREADS, "--ctx-size", 2048, env=env) as running:
+    folder = tmp_path_factory.mktemp("cuts")
+    with gateway_with_cuts(folder, *TWO_THREADS, "--ctx-size", 2048, env=env) as running:
         yield running
 
 
@@ -50,6 +53,16 @@ def test_ocr_reads_each_image_and_a_bad_one_spoils_no_other(gateway):
     assert "PDF" in pdf["error"]
     assert invoice.keys() == {"index", "text", "finish_reason", "usage"}
     assert "4821" in invoice["text"]
+
+
+def test_an_answer_about_an_image_continues_after_a_crash(gateway):
+    body = looking_at("data:image/png;base64," + b64(saved(sign("INVOICE 4821"), "PNG")))
+    gateway.cut('"predicted_n":2,')
+    stream = finish(gateway.send("POST", "/v1/chat/completions", body | {"stream": True}))
+    text = "".join(each["choices"][0]["delta"].get("content") or "" for each in stream.records)
+    # The number comes after the seam, so the second engine has read the image too.
+    assert text.strip().startswith("INVOICE 4821") and text.count("4821") == 1
+    assert stream.whole and gateway.cuts_left() == []
 
 
 def test_a_raw_image_is_read_whatever_its_label(gateway):

@@ -81,6 +81,20 @@ def test_a_passing_failure_is_hidden_from_a_caller_who_has_nothing(gateway, faul
     assert len(gateway.seen(name)) == 2
 
 
+def test_a_refusal_after_a_keep_alive_comment_is_an_error_event(gateway):
+    body = chat("refused later", stream=True, comment=True, fault="overflow", times=1, then=400)
+    stream = finish(gateway.send("POST", CHAT, body, {"X-Request-Id": "refused-later"}))
+    assert stream.raw.startswith(b":\n\ndata: ") and not stream.whole
+    assert stream.error["message"] == "Refused on cue."
+    line = wait_for(lambda: request_lines(gateway).get("refused-later"), "its log line")
+    assert line["outcome"] != "ok"
+
+
+def test_a_stream_that_ends_early_is_never_a_whole_answer(gateway):
+    answer = gateway.post(CHAT, chat("ends early", fault="end", at=2))
+    assert (answer.status, answer.json()["error"]["code"]) == (502, "connection_lost")
+
+
 def test_an_overflow_that_never_passes_ends_in_the_engines_error(gateway):
     answer = gateway.post(CHAT, chat("always-full", fault="overflow"))
     error = {"code": 500, "message": "Context size has been exceeded."}

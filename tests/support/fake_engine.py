@@ -6,9 +6,10 @@ several can run at once. With `--embeddings` it gives vectors, and with `--mmpro
 A request's `fake` member holds its cues. An embedding counts as a single token.
   name    what the journal calls it (default: the path)
   gate    wait for this file to exist before the token numbered `at` (default 0), or at "end"
-  fault   do this before the token numbered `at`: crash, cut, hang, spin, overflow or drop
+  fault   do this before the token numbered `at`: crash, cut, hang, spin, overflow, drop or end
   times   only the first so many tries meet the fault
   tokens  how many tokens to send, each of `size` bytes
+  then    the HTTP status of the tries after those
   comment send a keep-alive comment first
 
 A file from `cue_file` is a cue to one model or to all, for as long as it exists:
@@ -140,6 +141,9 @@ def _serve():
     async def generate(request):
         cues = await read_cues(request)
         fault = cues.get("fault")
+        if "then" in cues and not fault:
+            error = {"code": cues["then"], "message": "Refused on cue."}
+            return web.json_response({"error": error}, status=cues["then"])
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
         if cues.get("comment"):
@@ -153,6 +157,8 @@ def _serve():
                     os._exit(70)
                 if fault == "drop":
                     request.transport.close()
+                    return response
+                if fault == "end":
                     return response
                 if fault == "overflow":
                     error = {"code": 500, "message": "Context size has been exceeded."}

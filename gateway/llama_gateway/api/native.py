@@ -46,6 +46,7 @@ class _Assembly(Assembly):
 
 
 class _Transcript(Transcript):
+    end_marker = b""
     _before_seam = ""
 
     def note(self, event: Document) -> bool:
@@ -67,11 +68,14 @@ class _Transcript(Transcript):
             event["prompt"] = event["prompt"].removesuffix(self._before_seam)
             event["has_new_line"] |= "\n" in self._before_seam
             limit = self.limit or -1
-            event["generation_settings"].update(n_predict=limit, max_tokens=limit)
+            settings = event["generation_settings"]
+            settings.update(n_predict=limit, max_tokens=limit)
+            if "generation_prompt" in settings:
+                settings["generation_prompt"] = self.request.get("generation_prompt", "")
             if at_limit:
                 event["stop_type"] = "limit"
 
-    def follow(self, event: Document, *, keep_timings: bool) -> Document | None:
+    def follow(self, event: Document, *, keep_timings: bool) -> list[Document]:
         if settings := event.get("generation_settings"):
             settings["timings_per_token"] = bool(self.request.get("timings_per_token"))
         return super().follow(event, keep_timings=keep_timings)

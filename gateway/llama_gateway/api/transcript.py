@@ -12,13 +12,16 @@ _IDENTITY = ("id", "created")
 
 
 class Transcript(ABC):
+    end_marker = b"data: [DONE]\n\n"
+
     def __init__(self, request: Document) -> None:
         self.request = request
         self.text: list[str] = []
         self.tokens = 0  # Up to the last output. Text that the engine held back is made again.
-        self.finished = False
+        self.finished = False  # The last event, which has the final counts, has come.
         self.limit: int | None = None
         self._first: Document | None = None
+        self._held: list[Document] = []
         self._timings: Document = {}  # Those of the last output.
         self._earlier: Document | None = None  # The timings from before the seam.
         self._prefill: Document = {}
@@ -47,9 +50,15 @@ class Transcript(ABC):
     def prefilled(self, timings: Document) -> None:
         """An earlier attempt did the prefill, so the next one would report it all as cached."""
         self._prefill = {name: timings[name] for name in timings if "predicted" not in name}
+        self._mark_seam()
 
-    def follow(self, event: Document, *, keep_timings: bool) -> Document | None:
-        """Note an event, and return it as the caller should see it."""
+    def follow(self, event: Document, *, keep_timings: bool) -> list[Document]:
+        """Note an event, and return those that the caller should see now.
+
+        A continuation starts from the last output, and so makes again whatever came after it:
+        a token that may begin a stop string, with its log probability, or a finish reason. Such
+        events wait for the next output or for the last event, so that none is sent twice.
+        """
         closing = self.is_closing(event)
         if self._prefill and not self._earlier and (timings := event.get("timings")):
             _report(event, timings | self._prefill)
@@ -57,15 +66,21 @@ class Transcript(ABC):
             self._first = event
         elif self._earlier is not None:
             if self.is_opening(event) or (self._spent and not closing):
-                return None
+                return []
             self._splice(event, self._first, self._earlier)
+        # The gateway asks for timings in every event, even if the caller did not.
+        timings = event.get("timings") if keep_timings or closing else event.pop("timings", None)
+        self.finished = closing and timings is not None
         if self.note(event):
-            self._timings = event.get("timings") or {"predicted_n": self.tokens + 1}
+            self._timings = timings or self._timings | {"predicted_n": self.tokens + 1}
             self.tokens = self._timings["predicted_n"]
-        self.finished |= closing
-        if not (keep_timings or closing):
-            event.pop("timings", None)  # The gateway asked for them, and the caller did not.
-        return event
+        elif not (self.finished or self.is_opening(event)):
+            self._held.append(event)
+            return []
+        if not self._held:
+            return [event]
+        held, self._held = self._held, []
+        return [*held, event]
 
     def resume(self, limit: int | None, *, can_continue: bool) -> Document | None:
         """The request that gives the rest of the answer, or None if there is no such request."""
@@ -74,11 +89,17 @@ class Transcript(ABC):
             members = self.extended() if can_continue and not self.request.get("grammar") else None
         if members is None or self.finished:
             return None
-        self._earlier, self.limit = self._timings, limit
+        self._mark_seam()
+        self.limit = limit
         if limit is not None:
             # The engine cannot be asked for no token, so one is made and dropped.
             self._spent, members["n_predict"] = self.tokens >= limit, max(1, limit - self.tokens)
         return self.request | members
+
+    def _mark_seam(self) -> None:
+        self._held.clear()
+        if self._first is not None:
+            self._earlier = self._timings
 
     def _splice(self, event: Document, first: Document, earlier: Document) -> None:
         event.update((name, first[name]) for name in _IDENTITY if name in first)
@@ -113,8 +134,10 @@ def prompt_tokens(timings: Document) -> int:
 def extend_prompt(request: Document, text: str) -> Document | None:
     """Continue a request that has a plain prompt instead of messages."""
     match prompt := request.get("prompt", ""):
-        case str() | [str()]:
-            prompt = "".join(prompt) + text
+        case [str() | list() | dict() as only]:  # It is a batch of one prompt.
+            return extend_prompt(request | {"prompt": only}, text)
+        case str():
+            prompt += text
         case {"prompt_string": str(start)}:
             prompt = prompt | {"prompt_string": start + text}
         case list() if any(isinstance(piece, int) for piece in prompt):

@@ -125,6 +125,8 @@ class Attempt:
 
     async def _next_events(self, reader: EventReader) -> bytes:
         transcript = self._transcript
+        if transcript and transcript.finished:
+            return b""
         try:
             while events := await reader.next():
                 if transcript:
@@ -133,7 +135,7 @@ class Attempt:
                     return events
         except BackendError as error:
             raise self._retryable(error) or error from None
-        if transcript and not transcript.finished:
+        if transcript:
             raise await self._transfer.broken()
         return b""
 
@@ -188,8 +190,11 @@ class Attempt:
         try:
             while events := await reader.next():
                 for record in sse.records(events):
-                    if not transcript or transcript.follow(record, keep_timings=True):
-                        assembly.add(record)
+                    kept = transcript.follow(record, keep_timings=True) if transcript else [record]
+                    for each in kept:
+                        assembly.add(each)
+                if transcript and transcript.finished:
+                    break
                 if self._usage.generated >= _BATCH_READS_AFTER:
                     await self._transfer.pause_reading(_BATCH_READ_SECONDS)
         except BackendError as error:

@@ -19,9 +19,10 @@ from llama_supervisor.errors import StartupError
 
 _WINDOW_SECONDS = 600  # A crash is forgotten after this long.
 _QUARANTINE_AFTER = 3  # These are its first try, its replay, and one retry by the caller.
-_MOST_KILLS = 5  # A request that makes no progress through this many outside kills is given up.
 _DELAYS = (0.1, 0.5, 3, 10, 20, 30)  # Five restarts in a row ride out a fault of half a minute.
 _STABLE_SECONDS = 10  # A backend that was ready for this long was not in a crash loop.
+# A container's own count comes first, since the machine's rises for other containers too.
+_OOM_COUNTS = (Path("/sys/fs/cgroup/memory.events"), Path("/proc/vmstat"))
 
 
 class Cause(Enum):
@@ -38,24 +39,36 @@ def cause_of(code: int, *, strained: bool) -> Cause:
 
 def oom_kills() -> int:
     """How often the kernel has killed a process for memory. This tells its SIGKILL from others."""
-    with suppress(OSError, IndexError):
-        return int(Path("/proc/vmstat").read_text().split("oom_kill ")[1].split()[0])
+    for file in _OOM_COUNTS:
+        with suppress(OSError, IndexError):
+            return int(file.read_text().split("oom_kill ")[1].split()[0])
     return 0
 
 
 class Failure(StrEnum):
-    """Why an attempt failed. The values are metric labels."""
+    """Why an attempt failed."""
 
     UNSENT = "unsent"
     CRASH = "crash"
+    KILLED = "killed"  # The backend ended for a reason that no request is blamed for.
     BROKEN = "broken"  # The connection broke, but the backend lives.
     OVERFLOW = "overflow"  # A shared KV cache ran out.
     PAUSED = "paused"  # It outgrew its part of a shared KV cache.
     INEXACT = "inexact"  # The whole answer could not be rebuilt from its stream.
 
+    @property
+    def label(self) -> "Failure":
+        """Logs and metrics count a kill as a crash."""
+        return Failure.CRASH if self is Failure.KILLED else self
+
 
 # A request is sent again this often while it makes no progress. Other failures allow one retry.
-_RETRIES = {Failure.UNSENT: 3, Failure.OVERFLOW: 3, Failure.PAUSED: 3}
+_RETRIES = {Failure.UNSENT: 3, Failure.KILLED: 4, Failure.OVERFLOW: 3, Failure.PAUSED: 3}
+
+
+def may_retry(route: Route, failure: Failure, times: int) -> bool:
+    """`times` counts this kind of failure since the request last made progress."""
+    return (route.replayable or failure is Failure.UNSENT) and times <= _RETRIES.get(failure, 1)
 
 
 def retry_pause(failure: Failure, times: int) -> float:
@@ -106,16 +119,6 @@ class CrashHistory:
         self.restarts += 1
         return delay
 
-    def may_retry(self, route: Route, body: bytes, failure: Failure, times: int) -> bool:
-        """`times` counts this kind of failure since the request last made progress."""
-        if not route.replayable and failure is not Failure.UNSENT:
-            return False
-        if failure is Failure.CRASH:
-            suspect = self._suspects.get(hash(body))
-            kills = min(times, len(suspect.kills)) if suspect else 0
-            return kills < _MOST_KILLS and times - kills <= 1
-        return times <= _RETRIES.get(failure, 1)
-
     def recovered(self) -> None:
         self.needs_self_test = False
 
@@ -163,4 +166,9 @@ class CrashHistory:
             ran_in.add(self.restarts)
         # A kill says less than a fault does, so it takes two of them.
         needed = 1 if cause is Cause.FAULT else 2
-        return ran_in if len(bodies) == 1 and len(ran_in) >= needed else set()
+        if len(bodies) != 1 or len(ran_in) < needed:
+            return set()
+        for other in self._suspects.values():  # The cause is found, so the others are cleared.
+            if other.crashes is not ran_in:
+                other.crashes -= ran_in
+        return ran_in

@@ -38,8 +38,9 @@ class Transcript(Protocol):
 
     tokens: int
     finished: bool
+    end_marker: bytes  # It follows the last event.
 
-    def follow(self, event: Document, *, keep_timings: bool) -> Document | None: ...
+    def follow(self, event: Document, *, keep_timings: bool) -> list[Document]: ...
 
     def prefilled(self, timings: Document) -> None: ...
 

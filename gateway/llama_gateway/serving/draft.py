@@ -26,6 +26,11 @@ class Draft:
     def has_grown(self) -> bool:
         return self.transcript is not None and self.transcript.tokens > self.earlier_tokens
 
+    @property
+    def copied_bytes(self) -> int:
+        """The memory that a continuation's body takes, beside the caller's own."""
+        return 0 if self.call is self._original else len(self.call.body)
+
     def remaining(self, demand: Demand) -> Demand:
         """The tokens so far have become part of the prompt."""
         if not self.earlier_tokens:

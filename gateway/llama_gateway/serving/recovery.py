@@ -10,6 +10,7 @@ from llama_gateway.serving.model import Model
 from llama_gateway.serving.surroundings import CHECK_SECONDS
 from llama_supervisor.errors import StartupError
 from llama_supervisor.process.disk import FileChangedError, FileIdentity, identify
+from llama_supervisor.process.threads import in_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +90,7 @@ async def _until_worth_trying(
     files = tried
     while True:
         await asyncio.sleep(CHECK_SECONDS)
-        latest = await asyncio.to_thread(identify, [each.path for each in tried])
+        latest = await in_own_thread(identify, [each.path for each in tried])
         now = time.monotonic()
         if latest != files:
             files, changed = latest, now

@@ -152,6 +152,7 @@ class Replica:
         assert self.plan.launch is not None
         if await self.upstream.ask(self.plan.launch.health_path) is None:
             return False
+        await self._surroundings.remember_downloads()
         if self.engine and not await self.scales.apply(self.upstream):
             return False
         if self.engine and self._crashes.needs_self_test:
@@ -166,22 +167,26 @@ class Replica:
 
     def on_crash(self, code: int, uptime: float) -> float:
         bodies = [each.call.key for each in self._transfers if each.sent and each.call.body]
-        for each in list(self._transfers):
-            self._transfers.done(each)
         before, self._oom_kills = self._oom_kills, oom_kills()
         cause = cause_of(code, strained=self._stalled or self._oom_kills > before)
         self._stalled = False
+        for each in list(self._transfers):
+            each.crash = cause
+            self._transfers.done(each)
         return self._crashes.record(bodies, cause, uptime, time.monotonic())
 
     async def _watch(self, supervisor: Supervisor) -> None:
         polled = time.monotonic()
         while True:
             await asyncio.sleep(self.watchdog.interval)
-            if supervisor.state is not State.READY or supervisor.child is None:
+            child = supervisor.child
+            # Reading /proc takes time, so do it only after a whole interval without output.
+            was_busy = bool(child and self.watchdog.is_silent and await child.was_busy())
+            if supervisor.state is not State.READY or supervisor.child is not child:
                 continue
             waiting = any(each.waits_for_backend for each in self._transfers)
             series = self.engine.series.families if self.engine else None
-            if reason := self.watchdog.check(waiting, series, supervisor.child.was_busy):
+            if reason := self.watchdog.check(waiting, series, was_busy=was_busy):
                 self._stalled = True
                 supervisor.kill(reason)
             if self.engine and time.monotonic() - polled > _POLL_SECONDS:

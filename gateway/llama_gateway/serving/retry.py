@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable
+from collections.abc import AsyncGenerator, Awaitable
+from contextlib import aclosing
 from dataclasses import replace
 from typing import TypeVar
 
@@ -12,7 +13,7 @@ from llama_gateway.errors import deadline_exceeded, unavailable
 from llama_gateway.scheduling.types import Outcome
 from llama_gateway.serving.admission import Admission, Source
 from llama_gateway.serving.attempt import Attempt
-from llama_gateway.serving.crashes import Failure, retry_pause
+from llama_gateway.serving.crashes import Failure, may_retry, retry_pause
 from llama_gateway.serving.draft import Draft
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
@@ -22,6 +23,8 @@ from llama_gateway.serving.usage import Usage
 from llama_gateway.telemetry.metrics import Metrics
 
 Result = TypeVar("Result")
+
+_KEEP_ALIVE_SECONDS = 15.0
 
 
 class _SaveFirstError(Exception):
@@ -46,26 +49,33 @@ class RetryLoop:
         self._restarts = model.crashes.restarts
         self._writer = model.replica  # The one that wrote the draft.
         self._delivered = False  # The caller has part of the answer.
+        self._held = 0  # The bytes that this loop has added to the request's memory.
         if request.trace and call.route.queued:
             features = model.replica.features
             request.trace.called(call.route, call.document, features.model, llama=features.llama)
 
     async def events(self) -> Events:
-        held = 0
         try:
             while True:
                 try:
-                    attempt, head = await self._before_deadline(self._start())
+                    starting: Awaitable[tuple[Attempt, Reply | Head]]
+                    starting = self._before_deadline(self._start())
+                    if self._delivered:
+                        starting = asyncio.ensure_future(starting)
+                        async with aclosing(_keep_alive_during(starting)) as comments:
+                            async for comment in comments:
+                                yield comment
+                    attempt, head = await starting
                     if isinstance(head, Reply):
                         # A slow reader of a whole answer holds memory, but no slot. The slot is
                         # released just after the write, so that the caller does not wait for it.
                         asyncio.get_running_loop().call_soon(self._release)
-                        self._request.memory.count(held := len(head.body))
+                        self._hold(len(head.body))
                         yield head
                         return
                     part = await self._before_deadline(attempt.read())
                     while part and attempt.is_event_stream and not sse.has_data(part):
-                        yield KeepAlive(head, part)
+                        yield part if self._delivered else KeepAlive(head, part)
                         part = await self._before_deadline(attempt.read())
                     if not self._delivered:
                         self._delivered, self._deadline = True, None
@@ -83,7 +93,7 @@ class RetryLoop:
             raise
         finally:
             self._release()
-            self._request.memory.count(-held)
+            self._hold(0)
 
     async def _start(self) -> tuple[Attempt, Reply | Head]:
         admission, error = self._admission, self._last_error
@@ -137,25 +147,32 @@ class RetryLoop:
     def _prepare_retry(self, error: AttemptError) -> None:
         """Continue the answer if that is possible, else begin it again, else raise."""
         failure, call, crashes = error.failure, self._call, self._model.crashes
-        if self._draft.has_grown:
+        has_grown, features = self._draft.has_grown, self._model.replica.features
+        continues = failure is not Failure.INEXACT and self._draft.resume(features)
+        if has_grown and continues:  # Text that is thrown away is no progress.
             self._failures.clear()
             crashes.progressed(call.body)
         if self._restarts != crashes.restarts:  # A process that has died refuses connections.
             self._restarts, self._failures[Failure.UNSENT] = crashes.restarts, 0
         self._failures[failure] += 1
         self._last_error = error
-        if failure is Failure.CRASH:
+        if failure.label is Failure.CRASH:
             self._request.crashed()
-        if not crashes.may_retry(call.route, call.body, failure, self._failures[failure]):
+        if not may_retry(call.route, failure, self._failures[failure]):
             raise error.error from None
-        if failure is Failure.INEXACT or not self._draft.resume(self._model.replica.features):
+        if not continues:
             self._begin_again(error)
+        self._hold(self._draft.copied_bytes)
         usage = self._release(replayed=True)
         starts_over = failure is Failure.PAUSED and not self._draft.earlier_tokens
         if failure is Failure.OVERFLOW or starts_over:
             self._admission.overflowed(usage.generated, again=self._failures[failure] > 1)
         if failure is not Failure.UNSENT:
-            self._metrics.replays.labels(self._model.name, failure).inc()
+            self._metrics.replays.labels(self._model.name, failure.label).inc()
+
+    def _hold(self, size: int) -> None:
+        self._request.memory.count(size - self._held)
+        self._held = size
 
     def _begin_again(self, error: AttemptError) -> None:
         if self._delivered:
@@ -188,3 +205,13 @@ class RetryLoop:
                 "Set max_tokens, which reserves room for it, and send the request again."
             )
             raise AttemptError(Failure.PAUSED, unavailable("context_full", message))
+
+
+async def _keep_alive_during(task: asyncio.Future[Result]) -> AsyncGenerator[bytes, None]:
+    """A large model restarts for minutes, and proxies close a stream that is silent for long."""
+    try:
+        while not (await asyncio.wait([task], timeout=_KEEP_ALIVE_SECONDS))[0]:
+            yield b":\n\n"
+    finally:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)

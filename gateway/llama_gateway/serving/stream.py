@@ -90,12 +90,18 @@ class EventReader:
 
 
 def follow(events: bytes, transcript: Transcript, *, keep_timings: bool) -> bytes:
-    """Pass events through a transcript. Comments and [DONE] stay as they are."""
+    """Pass events through a transcript. Comments stay as they are.
+
+    The end marker is written here, so that an engine that dies before sending it cuts nothing.
+    """
     parts = []
     for event in sse.split(events) if events.count(b"\n") > 2 else (events,):
         record = next(sse.records(event), None)
         if record is None:
             parts.append(event)
-        elif record := transcript.follow(record, keep_timings=keep_timings):
-            parts.append(sse.write_event(record))
+            continue
+        parts += map(sse.write_event, transcript.follow(record, keep_timings=keep_timings))
+        if transcript.finished:
+            parts.append(transcript.end_marker)
+            break
     return b"".join(parts)

@@ -1,6 +1,5 @@
 """The files and folders on which one replica relies. Only threads touch the disk."""
 
-import asyncio
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +8,7 @@ from llama_supervisor.models.files import shard_names
 from llama_supervisor.models.types import Model
 from llama_supervisor.process import disk
 from llama_supervisor.process.disk import FileChangedError, FileIdentity
+from llama_supervisor.process.threads import in_own_thread
 
 CHECK_SECONDS = 0.25
 PROMPT_FOLDER = "prompts"  # It lies beside the sockets.
@@ -19,22 +19,32 @@ class Surroundings:
         self.files: tuple[FileIdentity, ...] = ()  # These are as they were before the first start.
         self._mapped: list[Path] = []
         self._read: list[Path] = []
+        self._downloads: list[Path] = []  # The engine fetches these itself, as it starts.
         self._socket = plan.launch.socket if plan.launch else None
         self._folders = [self._socket.parent] if self._socket else []
         if engine := plan.engine:
             self._mapped = _shards(engine.files.model) + _shards(engine.files.draft)
             self._read = [*_shards(engine.files.projector), *engine.other_files]
+            if engine.files.model is None:
+                named = [each.values[0] for each in engine.choices if each.flag == "--model"]
+                self._downloads = [shard for name in named for shard in _shards_of(Path(name))]
             self._folders += [each / PROMPT_FOLDER for each in self._folders]
 
     async def remember_files(self) -> None:
-        self.files = await asyncio.to_thread(disk.identify, self._mapped + self._read)
+        self.files = await in_own_thread(disk.identify, self._mapped + self._read)
+
+    async def remember_downloads(self) -> None:
+        """Call this once the engine has loaded. Only the first call does anything."""
+        if downloads := self._downloads:
+            self._mapped, self._downloads = self._mapped + downloads, []
+            self.files += await in_own_thread(disk.identify, downloads)
 
     async def make_folders(self) -> None:
-        await asyncio.to_thread(self._make_folders)
+        await in_own_thread(self._make_folders)
 
     async def check(self) -> tuple[FileChangedError | None, bool]:
         """Return the worst change of a file, and whether the socket has been removed."""
-        return await asyncio.to_thread(self._check)
+        return await in_own_thread(self._check)
 
     def corrupts(self, change: FileChangedError) -> bool:
         """Whether the change has reached the weights of a running engine."""
@@ -53,4 +63,8 @@ class Surroundings:
 
 
 def _shards(model: Model | None) -> list[Path]:
-    return [model.path.with_name(name) for name in shard_names(model.path.name)] if model else []
+    return _shards_of(model.path) if model else []
+
+
+def _shards_of(path: Path) -> list[Path]:
+    return [path.with_name(name) for name in shard_names(path.name)]

@@ -8,12 +8,13 @@ from multidict import CIMultiDict
 from llama_gateway.errors import GatewayError
 from llama_gateway.loading.plan import ModelPlan
 from llama_gateway.serving.clients.types import Body, Response, StalledError, UnreachableError
-from llama_gateway.serving.crashes import Failure
+from llama_gateway.serving.crashes import Cause, Failure
 from llama_gateway.serving.types import Call
 from llama_gateway.serving.upstream import Upstream
-from llama_supervisor.process.supervisor import Supervisor
+from llama_supervisor.process.supervisor import State, Supervisor
 
 _EXIT_NOTICE_SECONDS = 2  # A process's sockets break a little before we hear of its exit.
+_SLOW_EXIT_SECONDS = 60  # A killed process may take long to give back its memory and its GPUs.
 
 
 class AttemptError(Exception):
@@ -32,6 +33,7 @@ class Transfer:
         self.sent = False
         self.ended = False  # The backend has ended its response, or the connection has failed.
         self.waits_for_backend = False  # While it waits for a slow caller, it is not stalled.
+        self.crash: Cause | None = None  # This says how the backend ended, if it crashed.
         self._plan = plan
         self._upstream = upstream
         self._supervisor = supervisor
@@ -40,6 +42,9 @@ class Transfer:
 
     async def send(self, body: Body) -> Response:
         call = self.call
+        if self._supervisor and self._supervisor.state is not State.READY:
+            # It crashed after the call was admitted. A process that is loading would answer 503.
+            raise self._unsent()
         target = quote(call.route.path) + (f"?{call.query}" if call.query else "")
         # Another program's long poll, or a tool that the engine runs, may rightly stay silent.
         is_metadata = self._plan.engine is not None and call.route.replayable
@@ -83,16 +88,19 @@ class Transfer:
             headers.popall("Accept-Encoding", None)  # The gateway has to read the answer.
         return headers
 
-    async def _has_exited(self) -> bool:
+    async def _has_exited(self, within: float = _EXIT_NOTICE_SECONDS) -> bool:
         supervisor, child = self._supervisor, self._child
-        return bool(supervisor and child and await supervisor.has_lost(child, _EXIT_NOTICE_SECONDS))
+        return bool(supervisor and child and await supervisor.has_lost(child, within))
 
     async def _unreachable(self, cause: UnreachableError) -> AttemptError:
-        self.ended = True
         not_listening = cause.errno in (errno.ECONNREFUSED, errno.ENOENT)
         if self._supervisor and not_listening and not await self._has_exited():
             self._supervisor.kill("stopped listening, and was killed.")
-            await self._has_exited()
+            await self._has_exited(_SLOW_EXIT_SECONDS)
+        return self._unsent()
+
+    def _unsent(self) -> AttemptError:
+        self.ended = True
         message = (
             f"Backend '{self._plan.name}' accepts no connection. Check that it is "
             "running at its configured address, then send the request again."
@@ -109,7 +117,8 @@ class Transfer:
             )
             return GatewayError(504, "backend_stalled", message)
         if await self._has_exited():
-            failure, code = Failure.CRASH, "engine_crashed"
+            is_suspect = self.crash in (Cause.FAULT, Cause.STRAIN)
+            failure, code = Failure.CRASH if is_suspect else Failure.KILLED, "engine_crashed"
             what = "crashed while it ran this request, and is being restarted"
         else:
             failure, code, what = Failure.BROKEN, "connection_lost", "dropped the connection"

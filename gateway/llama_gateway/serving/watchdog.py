@@ -1,7 +1,5 @@
 """Tell a stuck backend from a slow one. Its /health answers 200 either way."""
 
-from collections.abc import Callable
-
 from prometheus_client import Metric
 
 # One image or one batch of a long prompt can compute for many minutes with nothing to show.
@@ -15,14 +13,18 @@ class Watchdog:
         self._timeout = timeout
         self._silent = 0.0  # The seconds for which it has held work since its last output.
         self._still = 0.0  # The part of those seconds since it last used CPU or disk.
+        self._holds_work = False
         self._decodes: object = None
+
+    @property
+    def is_silent(self) -> bool:
+        """Only then does it matter whether the backend uses CPU or disk."""
+        return self._silent > 0 and self._holds_work
 
     def progressed(self) -> None:
         self._silent = self._still = 0
 
-    def check(
-        self, holds_work: bool, series: list[Metric] | None, was_busy: Callable[[], bool]
-    ) -> str | None:
+    def check(self, holds_work: bool, series: list[Metric] | None, *, was_busy: bool) -> str | None:
         """Call once each interval. Returns why the backend must be replaced, if it must.
 
         Time adds up across requests, since callers may each give up before the timeout.
@@ -31,10 +33,10 @@ class Watchdog:
         if decodes != self._decodes:
             self._decodes = decodes
             self.progressed()
+        self._holds_work = holds_work
         if not holds_work:
             return None
-        # Reading /proc takes time, so do it only after a whole interval without output.
-        self._still = 0 if self._silent and was_busy() else self._still + self.interval
+        self._still = 0 if was_busy else self._still + self.interval
         self._silent += self.interval
         if self._still <= self._timeout and self._silent <= self._timeout * COMPUTING_GRACE:
             return None

@@ -6,15 +6,18 @@ import sys
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import psutil
 
 from llama_supervisor.launch import LaunchPlan
 from llama_supervisor.process.lifetime import signal_group, start_process
+from llama_supervisor.process.threads import in_own_thread
 
 _CHUNK = 64 * 1024
 _STOP_SECONDS = 2
+_READING_SECONDS = 1
 _BUSY_SHARE = 0.05  # of one core: more than answering probes takes, less than any inference
 _VERBOSE_FLAGS = ("-v", "-lv", "--verbose", "--log-verbose", "--verbosity", "--log-verbosity")
 
@@ -27,7 +30,8 @@ class Child:
         self.pid = process.pid
         self.exit: asyncio.Future[int] = asyncio.ensure_future(process.wait())
         self._tail: deque[bytes] = deque(maxlen=20)
-        self._sample = (time.monotonic(), 0.0, 0)
+        self._sample = (time.monotonic(), 0.0, 0, 0)
+        self._reading: asyncio.Future[bool] | None = None
         self._stopped = False
         assert process.stdout is not None
         self._output = asyncio.create_task(self._relay_output(process.stdout, label))
@@ -37,23 +41,33 @@ class Child:
         return "\n".join("  " + line.decode(errors="replace") for line in self._tail)
 
     def memory(self) -> int:
-        """Resident bytes, descendants included."""
+        """Resident bytes, descendants included. This reads /proc, so call it in a thread."""
         total = 0
         for process in self._family():
             with suppress(psutil.Error, OSError):
                 total += process.memory_info().rss
         return total
 
-    def was_busy(self) -> bool:
-        """Whether it has computed, or read from disk, since the last call."""
-        cpu, disk = 0.0, 0
+    async def was_busy(self) -> bool:
+        """Whether it has computed, read from disk or grown since the last call.
+
+        Reading /proc can block on a process that is stuck in the kernel, which is not busy.
+        """
+        if self._reading is None or self._reading.done():
+            self._reading = in_own_thread(self._was_busy)
+        done, _ = await asyncio.wait([self._reading], timeout=_READING_SECONDS)
+        return any(each.result() for each in done)
+
+    def _was_busy(self) -> bool:
+        cpu, disk, mebibytes = 0.0, 0, self.memory() >> 20
         for process in self._family():
             with suppress(psutil.Error, OSError, AttributeError):  # macOS counts no I/O
                 cpu += sum(process.cpu_times()[:4])
                 disk += process.io_counters().read_bytes
-        then, cpu_then, disk_then = self._sample
-        self._sample = (time.monotonic(), cpu, disk)
-        return cpu - cpu_then > _BUSY_SHARE * (self._sample[0] - then) or disk > disk_then
+        then, cpu_then, disk_then, mebibytes_then = self._sample
+        self._sample = (time.monotonic(), cpu, disk, mebibytes)
+        has_computed = cpu - cpu_then > _BUSY_SHARE * (self._sample[0] - then)
+        return has_computed or disk > disk_then or mebibytes > mebibytes_then
 
     def kill(self) -> None:
         if not self._stopped:  # Its id may since have gone to another process.
@@ -105,7 +119,7 @@ class Child:
 async def spawn(name: str, plan: LaunchPlan) -> Child:
     """Raises OSError if it cannot be run."""
     if plan.socket:  # The engine leaves its socket file behind.
-        await asyncio.to_thread(plan.socket.unlink, missing_ok=True)
+        await in_own_thread(partial(plan.socket.unlink, missing_ok=True))
     process = await start_process(
         *plan.argv,
         env=dict(plan.env),

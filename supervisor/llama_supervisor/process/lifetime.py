@@ -3,13 +3,18 @@
 import asyncio
 import ctypes
 import os
+import shutil
 import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+from llama_supervisor.process.threads import in_own_thread
+
 _PR_SET_PDEATHSIG = 1
+_HEADER_BYTES = 4096
 
 # The event loop collects the exits of these children, so the reaper must leave them alone.
 _started: set[asyncio.subprocess.Process] = set()
@@ -18,6 +23,8 @@ _starting: set[object] = set()  # These children may exist, but their ids are no
 
 async def start_process(*argv: str, **options: Any) -> asyncio.subprocess.Process:
     """The one way for the serving process to start a child. Call it only on the event loop."""
+    search_path = os.pathsep.join(os.get_exec_path(options.get("env")))
+    await in_own_thread(_read_ahead, argv[0], search_path, options.get("cwd"))
     _started.difference_update([each for each in _started if each.returncode is not None])
     _starting.add(token := object())
     try:
@@ -31,6 +38,19 @@ async def start_process(*argv: str, **options: Any) -> asyncio.subprocess.Proces
         _starting.remove(token)
     _started.add(process)
     return process
+
+
+def _read_ahead(program: str, search_path: str, folder: str | None) -> None:
+    """Bring into the kernel's caches what a start reads from disk.
+
+    The loop waits until the child has begun to run its program, so a slow disk would hold up
+    every request. A thread cannot start the child instead, which would die with that thread.
+    """
+    with suppress(OSError):  # The start itself reports what is wrong.
+        Path(folder or ".").stat()
+        if found := shutil.which(program, path=search_path):
+            with Path(found).open("rb") as file:
+                file.read(_HEADER_BYTES)
 
 
 def die_with_parent() -> Callable[[], None] | None:

@@ -21,6 +21,7 @@ from llama_supervisor.errors import StartupError
 from llama_supervisor.launch import LaunchPlan
 from llama_supervisor.process.child import Child, spawn
 from llama_supervisor.process.exits import explain_exit
+from llama_supervisor.process.threads import in_own_thread
 
 log = logging.getLogger(__name__)
 
@@ -165,7 +166,7 @@ class Supervisor:
 
     async def _has_lost_socket(self) -> bool:
         socket = self._plan.socket
-        return socket is not None and not await asyncio.to_thread(os.path.exists, socket)
+        return socket is not None and not await in_own_thread(os.path.exists, socket)
 
     async def _cause(self, child: Child, code: int) -> str:
         await child.stop()  # Its last output may name the cause.
@@ -174,15 +175,15 @@ class Supervisor:
     async def _load(self, child: Child) -> bool:
         """Probe until the child is ready or gone. One that does nothing for too long is killed."""
         began = active = sampled = time.monotonic()
-        seen: object = None
+        seen = ""
         while not child.exit.done():
             if await self._owner.probe():
                 return not child.exit.done()
             now = time.monotonic()
             if now - sampled >= 1:
-                sampled, signs = now, (child.last_lines, child.memory() >> 20)
-                if child.was_busy() or signs != seen:
-                    active, seen = now, signs
+                sampled = now
+                if await child.was_busy() or child.last_lines != seen:
+                    active, seen = now, child.last_lines
             if now - active > self._stall_timeout + 1 or now - began > _LONGEST_LOAD:
                 self.kill(
                     f"did not answer on {self._plan.health_path} in {now - began:.0f} s, and was "

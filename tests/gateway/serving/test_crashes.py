@@ -5,7 +5,7 @@ import pytest
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import ROUTES
 from llama_gateway.scheduling.types import Isolation
-from llama_gateway.serving.crashes import Cause, CrashHistory, Failure, cause_of
+from llama_gateway.serving.crashes import Cause, CrashHistory, Failure, cause_of, may_retry
 from llama_supervisor.errors import StartupError
 
 
@@ -49,23 +49,34 @@ def test_only_a_fault_blames_a_request_at_once(code, strained, cause):
     assert history.needs_self_test is (cause is Cause.FAULT)
 
 
-@pytest.mark.parametrize(("cause", "tries"), [(Cause.STRAIN, 2), (Cause.OUTSIDE, 5)])
-def test_a_request_under_which_the_engine_is_always_killed_is_stopped_for_free(cause, tries):
+@pytest.mark.parametrize(
+    ("cause", "failure", "tries"),
+    [(Cause.STRAIN, Failure.CRASH, 2), (Cause.OUTSIDE, Failure.KILLED, 5)],
+)
+def test_a_request_that_is_always_killed_is_stopped_for_free(cause, failure, tries):
     history, verdicts = CrashHistory(1), []
     for times in range(1, tries + 1):
         assert history.record([b"body"], cause, 1, times) == 0.1
-        verdicts.append(history.may_retry(ROUTES["/completion"], b"body", Failure.CRASH, times))
+        verdicts.append(may_retry(ROUTES["/completion"], failure, times))
     assert verdicts == [True] * (tries - 1) + [False]
 
 
-def test_outside_kills_never_quarantine_and_progress_outlasts_any_number():
+def test_outside_kills_never_quarantine():
     history = CrashHistory(99)
     for now in range(20):
         history.record([b"a", b"b"], Cause.OUTSIDE, 1, now)
         history.progressed(b"a")
-        assert history.may_retry(ROUTES["/completion"], b"a", Failure.CRASH, 1)
     assert history.isolation(b"a", 20, is_replay=True) is Isolation.NONE
     assert history.isolation(b"b", 20, is_replay=False) is Isolation.NONE
+
+
+def test_a_long_answer_is_not_blamed_for_crashes_that_others_caused():
+    history = CrashHistory(1)
+    for now, bad in enumerate([b"first", b"second", b"third"]):
+        history.record([b"long", bad], Cause.FAULT, 60, now)
+        history.record([bad], Cause.FAULT, 0, now)
+    assert history.isolation(b"long", 3, is_replay=True) is Isolation.NONE
+    assert history.isolation(b"third", 3, is_replay=True) is Isolation.FULL
 
 
 def test_a_body_that_keeps_crashing_runs_alone_and_is_then_quarantined_for_a_while():

@@ -4,7 +4,7 @@ from llama_gateway.settings import Settings
 
 def seconds_until_replaced(*, busy, holds_work=lambda second: True):
     watchdog = Watchdog(Settings().stall_timeout)
-    verdicts = (watchdog.check(holds_work(n), None, lambda: busy) for n in range(7200))
+    verdicts = (watchdog.check(holds_work(n), None, was_busy=busy) for n in range(7200))
     return next((second for second, verdict in enumerate(verdicts) if verdict), None)
 
 
