@@ -158,3 +158,16 @@ def test_the_list_comes_in_pages():
         token = page.get("nextPageToken")
     assert list(map(len, pages)) == [100, 100, 50]
     assert [name for page in pages for name in page] == sorted(Many().urls())
+
+
+def test_the_status_of_one_model_shows_no_other(gateway, folder):
+    for name in ("mine", "yours"):
+        assert status(loading(gateway, folder, name)) == 200
+        gateway.post(f"/models/{name}/invoke", chat(name), {"X-Request-Id": name})
+    route = {"X-Amzn-SageMaker-Custom-Attributes": "route=/status.json?request=yours"}
+    document = gateway.post("/models/mine/invoke", {}, route).json()
+    assert len(document["models"]) == 1
+    assert [each["id"] for each in document["requests"]["latest"]] == ["mine"]
+    assert document["requests"]["found"] == []
+    for name in ("mine", "yours"):
+        assert gateway.request("DELETE", f"/models/{name}", None, ADMIN).status == 200

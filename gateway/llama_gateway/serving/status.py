@@ -28,7 +28,9 @@ class Monitor:
         names = [name for name in self._names() if only in (None, name)]
         models = [self._status(name, memory.get(name)) for name in names]
         now = time.monotonic()
-        lists = self.history.lists(now, wanted, only)
+        # A hosted model may have the name of one that was unloaded, whose requests are not its own.
+        since = loaded[only].ready_at if only and only in loaded else 0
+        lists = self.history.lists(now, wanted, only, since)
         return document(self.stage, now - self._began, models, self.history, lists)
 
     def _names(self) -> Iterable[str]:
