@@ -26,6 +26,8 @@ Tools: {{ tools | tojson }}<|im_end|>
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris"]}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
 FRANCE = {"messages": [{"role": "user", "content": "What is the capital of France?"}]}
+BEGUN = {"messages": [*FRANCE["messages"], {"role": "assistant", "content": "The capital of"}]}
+BEGUN |= {"add_generation_prompt": False}
 COUNT = {"prompt": "1, 2, 3,"}
 CHAT, TEXT, NATIVE = "/v1/chat/completions", "/v1/completions", "/completion"
 
@@ -54,6 +56,8 @@ CASES = {
     "a tool call": (CHAT, REQUIRED, '"finish_reason": "tool_calls"'),
     "a cut tool call": (CHAT, REQUIRED | {"max_tokens": 21}, '"tool_calls": ['),
     "a schema": (CHAT, FRANCE | {"json_schema": CITY, "max_tokens": 30}, "city"),
+    "a continued message": (CHAT, BEGUN | {"continue_final_message": True}, "of France is"),
+    "a prefilled message": (CHAT, BEGUN, "of France is"),
     "two choices": (CHAT, FRANCE | {"n": 2}, '"index": 1'),
     "logprobs": (CHAT, FRANCE | {"logprobs": True}, "top_logprobs"),
     "stream options": (CHAT, FRANCE | {"stream": False, "return_progress": True}, "usage"),
@@ -109,3 +113,23 @@ def test_the_answer_equals_the_engines_own(gateway, name):
     assert (answer.status, comparable(answer.json())) == (status, comparable(expected))
     if name not in RERUN:
         assert gateway.metric("llama_gateway_replays_total") == reruns
+
+
+@pytest.mark.parametrize(
+    ("fields", "name"),
+    [
+        ({"add_generation_prompt": True}, "add_generation_prompt"),
+        ({"messages": BEGUN["messages"] + BEGUN["messages"][1:]}, "messages"),
+    ],
+)
+def test_a_new_turn_that_the_engine_cannot_begin_gets_the_remedy(gateway, fields, name):
+    error = gateway.post(CHAT, BEGUN | fields).json()["error"]
+    assert (error["param"], "PREFILL_ASSISTANT=false" in error["message"]) == (name, True)
+
+
+def test_the_flags_for_verbose_answers_and_new_turns():
+    env = {"SM_LLAMA_CPP_PREFILL_ASSISTANT": "false"}
+    with running_gateway(chat_model(), "-c", 256, "-np", 1, "-t", 1, "-v", env=env) as gateway:
+        body = BEGUN | {"add_generation_prompt": True, "max_tokens": 1}
+        prompt = gateway.post(CHAT, body).json()["__verbose"]["prompt"]
+    assert prompt.endswith("The capital of<|im_end|>\n<|im_start|>assistant\n")

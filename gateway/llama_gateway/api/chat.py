@@ -64,6 +64,7 @@ def _thinking(edit: Edit, value: Any, name: str) -> None:
 
 
 _TEXT_ONLY = "The engine answers only in text. /v1/audio/speech can have a backend of its own."
+_LAST_MESSAGE = "Honoured. See [The last message](#the-last-message)."
 _FOR_TEMPLATE = "Given to the chat template."
 
 FIELDS: dict[str, Rule[Edit]] = {
@@ -73,19 +74,22 @@ FIELDS: dict[str, Rule[Edit]] = {
     "tools": Rule(
         "Functions. A `strict` one's [schema](#schemas) is enforced.", conversation.tools
     ),
+    "tool_prompt": Rule("Added to the system message, beside `tools`.", conversation.tool_prompt),
     **each("tool_choice reasoning_effort reasoning_format", rules.HONOURED_IF_SET),
     "chat_template_kwargs": Rule(rules.HONOURED.note, _template_arguments, (*rules.EMPTY, 0)),
-    "continue_final_message": Rule(rules.HONOURED.note, _continue),
-    **each("parallel_tool_calls add_generation_prompt echo", rules.HONOURED),
+    **each("parallel_tool_calls echo", rules.HONOURED),
+    "continue_final_message": Rule(_LAST_MESSAGE, _continue),
+    "add_generation_prompt": Rule(_LAST_MESSAGE),
     "logprobs": Rule(rules.HONOURED.note, _logprobs),
     "top_logprobs": Rule("Honoured. With 0, one alternative is given.", _top_logprobs),
-    "enable_thinking": Rule(_FOR_TEMPLATE, conversation.template_argument),
+    **each("enable_thinking guideline", Rule(_FOR_TEMPLATE, conversation.template_argument)),
     "documents": Rule(f"{_FOR_TEMPLATE} 400 if it takes none.", conversation.template_argument),
     **each("thinking reasoning think", Rule("Its switch, budget and effort.", _thinking)),
     "thinking_token_budget": rules.spelling_of("thinking_budget_tokens"),
     "truncate_prompt_tokens": Rule("400 if the conversation is longer."),
     "functions": Rule("400, unless `function_call` is `none`. Use `tools`.", _functions),
     "function_call": harmless("It applies only to `functions`."),
+    "toolConfig": refused("Send them as 'tools'."),
     "audio": refused(_TEXT_ONLY),
     "modalities": refused(_TEXT_ONLY, unless=["text"]),
     "web_search_options": refused("There is no search here. Offer a tool.", empty=(None, "")),

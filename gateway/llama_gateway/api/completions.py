@@ -54,6 +54,7 @@ PROMPT_FIELDS: dict[str, Rule[Edit]] = {
 }
 FIELDS = PROMPT_FIELDS | {
     "echo": _cannot("Put the prompt before the answer yourself."),
+    "return_full_text": refused("Put the prompt before the answer yourself."),
     "suffix": _cannot("/infill takes one, as 'input_suffix'."),
 }
 _TABLE = Table(FIELDS | generation.FIELDS)

@@ -75,6 +75,7 @@ FIELDS: dict[str, Rule[Edit]] = {
         "input content",
         Rule("Texts, or this model's own token ids. Ids get a warning in the log, once.", _input),
     ),
+    "parameters": Rule("Its members count as fields of the request."),
     "encoding_format": Rule("`float` or `base64`.", _encoding),
     "dimensions": Rule("The first values are kept, and scaled back to the vector's length."),
     **each("output_dimension output_dimensionality", rules.spelling_of("dimensions")),
@@ -85,7 +86,10 @@ FIELDS: dict[str, Rule[Edit]] = {
     ),
     **truncation.FIELDS,
     "prompt_name": refused(f"A GGUF file holds no named prompts. {_NO_PREFIX}"),
-    **each("input_type task_type", Rule(f"No effect, and a warning, once. {_NO_PREFIX}", _task)),
+    "instruction": refused("Put it before each text, as the model's card shows."),
+    **each(
+        "input_type task_type task", Rule(f"No effect, and a warning, once. {_NO_PREFIX}", _task)
+    ),
     "add_special_tokens": refused("Send token ids to leave them out.", unless=True),
     "late_chunking": refused("Each input is embedded by itself."),
     "embed_dtype": refused(_FLOATS, unless="float32"),
@@ -100,6 +104,10 @@ _TABLE = Table(FIELDS)
 
 def _check(document: Document, target: Target) -> bool:
     edit = Edit(document, target.features)
+    if isinstance(parameters := document.get("parameters"), dict):
+        for name in parameters.keys() & _TABLE.keys():
+            edit.offer(name, parameters[name])
+        fields.coerce_scalars(document)
     _TABLE.apply(edit)
     fields.check_input(document)
     edit.changed |= fields.coerce(document, "dimensions", int)

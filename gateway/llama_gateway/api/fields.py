@@ -7,7 +7,7 @@ import math
 import unicodedata
 from typing import Any
 
-from llama_gateway.api.body.documents import EXAMPLE
+from llama_gateway.api.body.documents import EXAMPLE, is_json, parse
 from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 from llama_supervisor.booleans import parse_boolean
@@ -29,6 +29,12 @@ _TYPES: dict[str, type] = {
     **dict.fromkeys(_REAL.split(), float),
     **dict.fromkeys(_SWITCHES.split(), bool),
 }
+# Forms and workflow tools send these objects and lists as text, which holds JSON or "not set".
+_STRUCTURED = """tools functions response_format logit_bias stream_options chat_template_kwargs
+    stop_token_ids bad_words guided_choice structured_outputs parameters options extra_body
+    model_kwargs json_schema guided_json lora"""
+_STRUCTURES = frozenset(_STRUCTURED.split())
+_LONGEST_STRUCTURE = 256 * 1024
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false"}
 # The engine silently drops these fields when they have another type.
 _CONTAINERS = {
@@ -39,7 +45,8 @@ _CONTAINERS = {
 }
 _BLANKS = ("", "null", "none", "undefined")  # Forms and templates write these for "not set".
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_OTHER_ROLES = {"human": "user", "ai": "assistant"}  # LangChain stores these.
+# LangChain, Gemini, Cohere and chat pages store these.
+_OTHER_ROLES = {"human": "user", **dict.fromkeys(["ai", "model", "bot", "chatbot"], "assistant")}
 
 
 def convert(name: str, value: Any, wanted: type) -> Any:
@@ -84,8 +91,22 @@ def coerce_scalars(document: Document) -> bool:
     for name in document.keys() & _TYPES.keys():
         if type(document[name]) is not _TYPES[name]:
             changed |= coerce(document, name, _TYPES[name])
+    changed |= read_structures(document)
     if type(options := document.get("stream_options")) is dict:
         changed |= coerce(options, "include_usage", bool)
+    return changed
+
+
+def read_structures(document: Document) -> bool:
+    changed = False
+    for name in document.keys() & _STRUCTURES:
+        if type(text := document[name]) is not str:
+            continue
+        if is_blank(text):
+            del document[name]
+        elif len(text) <= _LONGEST_STRUCTURE and text.lstrip()[0] in "[{" and is_json(text):
+            document[name] = parse(text.encode())[0]
+        changed |= document.get(name) is not text
     return changed
 
 
@@ -104,17 +125,15 @@ def check_messages(document: Document) -> bool:
         if type(message) is not dict or type(message.get("role")) is not str:
             place = f"messages[{index}]"
             raise invalid(place, f"{place} must be an object with a 'role', as in {EXAMPLE}.")
-        if message["role"] not in _ROLES:
-            changed |= _mend_role(message)
+        if message["role"] not in _ROLES and (role := usual_role(message["role"])) in _ROLES:
+            message["role"], changed = role, True
     return changed
 
 
-def _mend_role(message: Document) -> bool:
+def usual_role(given: str) -> str:
     """Templates skip or misread "System". Roles that a model defines for itself are left alone."""
-    role = unicodedata.normalize("NFKC", message["role"][:64]).strip(" .").lower()
-    if (role := _OTHER_ROLES.get(role, role)) in _ROLES:
-        message["role"] = role
-    return role in _ROLES
+    role = unicodedata.normalize("NFKC", given[:64]).strip(" .").lower()
+    return role if (role := _OTHER_ROLES.get(role, role)) in _ROLES else given
 
 
 def check_input(document: Document) -> None:

@@ -1,7 +1,9 @@
 """Choose the job for one JSON object."""
 
+from functools import partial
+
 from llama_gateway.api.forward import forward
-from llama_gateway.api.job import Job
+from llama_gateway.api.job import Job, Target
 from llama_gateway.api.lmi import answer_inputs
 from llama_gateway.api.ocr import read_images
 from llama_gateway.api.table import resolve, resolve_if_served
@@ -11,7 +13,12 @@ from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Answer
 
 _KEYS = ("messages", "image", "images", "prompt", "input", "query", "inputs")
-_RESPONSES_KEYS = ("instructions", "max_output_tokens", "tools", "previous_response_id")
+_RESPONSES_KEYS = (
+    *("instructions", "max_output_tokens", "tools", "tool_choice", "parallel_tool_calls"),
+    *("previous_response_id", "include", "store"),
+)
+# Some clients send these with texts to embed too, so they count only where nothing embeds.
+_SAMPLING_KEYS = ("temperature", "top_p", "max_tokens")
 _PATHS = {
     "messages": "/v1/chat/completions",
     "prompt": "/v1/completions",
@@ -31,19 +38,19 @@ async def answer_document(
             return await answer_inputs(job, document)
         if key not in _PATHS:
             return await read_images(job, document)
+        if key == "input":
+            return await forward(job, await _target_of_input(job, document), document, body)
         is_anthropics = key == "messages" and _is_anthropics(document)
         route = job.registry.route("/v1/messages" if is_anthropics else _PATHS[key])
-        # Where no model generates, such a field is only a spare column of a table to embed.
-        wants_response = key == "input" and _asks_for_a_response(document)
-        if wants_response and (target := await resolve_if_served(job, "/v1/responses", name)):
-            return await forward(job, target, document, body)
     return await forward(job, await resolve(job, route, name), document, body)
 
 
 def _deciding_key(document: Document) -> str:
-    for key in _KEYS:
-        # Tables exported as JSON fill their unused columns with null.
-        if document.get(key) is None or (key == "query" and not _has_documents(document)):
+    # Tables exported as JSON fill their unused columns with null, or leave them empty.
+    present = [key for key in _KEYS if document.get(key) is not None]
+    filled = [key for key in present if document[key] not in ("", [])]
+    for key in filled or present:
+        if key == "query" and not _has_documents(document):
             continue
         lacks_its_image = key == "prompt" and ("image" in document or "images" in document)
         return "image" if lacks_its_image else key
@@ -55,10 +62,30 @@ def _deciding_key(document: Document) -> str:
     raise GatewayError(400, "unknown_shape", message)
 
 
+async def _target_of_input(job: Job, document: Document) -> Target:
+    """Where no model generates, a field of Responses is only a spare column of a table to embed."""
+    responder = partial(resolve_if_served, job, "/v1/responses", document.get("model"))
+    if _asks_for_a_response(document) and (target := await responder()):
+        return target
+    try:
+        return await resolve(job, job.registry.route(_PATHS["input"]), document.get("model"))
+    except GatewayError as error:
+        cannot_embed = error.code in ("route_not_served", "wrong_model")
+        if not (cannot_embed and (target := await responder())):
+            raise
+        if any(document.get(key) is not None for key in _SAMPLING_KEYS):
+            return target
+        hint = "If this is a Responses request, add route=/v1/responses to the custom attributes."
+        message = f"{error.message} {hint}"
+        raise GatewayError(error.status, error.code, message, param=error.param) from None
+
+
 def _asks_for_a_response(document: Document) -> bool:
     """Embeddings have an `input` too, so look for what only a Responses request can hold."""
     match document:
-        case {"input": [{"role": _}, *_]} | {"text": dict()} | {"reasoning": dict()}:
+        case {"input": [{"role": _} | {"call_id": _} | {"type": "input_text" | "reasoning"}, *_]}:
+            return True
+        case {"text": dict()} | {"reasoning": dict()} | {"store": False}:
             return True
     return any(map(document.get, _RESPONSES_KEYS)) or document.get("stream") is True
 

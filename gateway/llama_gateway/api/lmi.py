@@ -130,6 +130,7 @@ def prompts_of(document: Document) -> list[str]:
 
 
 def options_of(document: Document, features: Features, *, tgi: bool) -> Options:
+    fields.read_structures(document)
     parameters = document.get("parameters") or {}
     if not isinstance(parameters, dict):
         raise invalid("parameters", "'parameters' must be an object.")
@@ -146,8 +147,8 @@ def options_of(document: Document, features: Features, *, tgi: bool) -> Options:
     if (truncate := given.pop("truncate", False)) is not False:
         kept = -1 if truncate is True else fields.convert("truncate", truncate, int)
         given["truncate_prompt_tokens"] = kept
-    if "max_new_tokens" in given:
-        given["max_tokens"] = given.pop("max_new_tokens")
+    if limit := given.pop("max_new_tokens", None):  # Forms send 0 for a number not filled in.
+        given["max_tokens"] = limit
     try:
         shared.check(_TABLE, given, features)
     except GatewayError as error:  # Clients know one code for every refused parameter.

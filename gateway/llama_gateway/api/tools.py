@@ -17,10 +17,10 @@ def apply_choice(document: Document, caps: Mapping[str, bool]) -> bool:
     tools, choice = document.get("tools") or [], document.get("tool_choice")
     if not isinstance(tools, list):
         raise invalid("tools", "'tools' must be a list.")
-    mode, names = _read_choice(choice)
+    offered = {_name(tool) for tool in tools}
+    mode, names = _read_choice(choice, offered)
     if mode == "required" and not tools:
         raise invalid("tool_choice", "'tool_choice' demands a tool, but 'tools' lists none.")
-    offered = {_name(tool) for tool in tools}
     for name in names:
         if name not in offered:
             message = f"'tool_choice' names {name[:80]!r}, which is not in 'tools'. Add it there."
@@ -37,20 +37,24 @@ def apply_choice(document: Document, caps: Mapping[str, bool]) -> bool:
     return bool(mode != choice)
 
 
-def _read_choice(choice: Any) -> tuple[str, list[str]]:
-    """The mode and the named tools, from the forms of chat, Responses and Anthropic."""
+def _read_choice(choice: Any, offered: set[str]) -> tuple[str, list[str]]:
+    """The mode and the named tools, from the forms of chat, Responses, Anthropic and TGI."""
+    if isinstance(choice, str) and choice.lower() in ("auto", "required", "any"):
+        choice = choice.lower()  # "None" may be Python's word for "not set", so it stays an error.
     match choice:
-        case None | "auto" | {"type": "auto"}:
+        case None | "null" | "undefined" | "auto" | {"type": "auto"}:
             return "auto", []
         case "none" | {"type": "none"}:
             return "none", []
         case "required" | "any" | {"type": "any"}:
             return "required", []
         case {"allowed_tools": dict(allowed)}:
-            return _read_choice(allowed)
+            return _read_choice(allowed, offered)
         case {"mode": "auto" | "required" as mode, "tools": [_, *_] as allowed}:
             return mode, [_name(tool) for tool in allowed]
         case {"function": {"name": str(name)}} | {"name": str(name)}:
+            return "required", [name]
+        case str(name) if name in offered:  # TGI takes the bare name.
             return "required", [name]
     message = "'tool_choice' must be auto, none, required, or an object that names a function."
     raise invalid("tool_choice", message)

@@ -8,7 +8,7 @@ from typing import Any
 
 from llama_gateway.scheduling.types import Capacity, Demand
 from llama_gateway.serving.projector import image_tokens_of
-from llama_gateway.serving.template import check_template, takes_later_system
+from llama_gateway.serving.template import check_template, continues_unasked, takes_later_system
 from llama_gateway.serving.types import Call, Features
 from llama_gateway.serving.upstream import Upstream
 from llama_gateway.telemetry.engine_series import EngineSeries
@@ -55,6 +55,7 @@ class Engine:
         if self.plan.generates:
             await check_template(self._upstream, self.plan)
             caps["supports_later_system"] = await takes_later_system(self._upstream)
+            caps["continues_unasked"] = await continues_unasked(self._upstream)
         (listed, *_) = self.listing.get("data") or [{}]
         model = self.plan.files.model
         modalities = props.get("modalities") or {}

@@ -45,6 +45,13 @@ async def check_template(upstream: Upstream, plan: EnginePlan) -> None:
     log.warning("%s fails on a plain user's message. %s", which, _REMEDY)
 
 
+async def continues_unasked(upstream: Upstream) -> bool:
+    """The engine continues an assistant's last message, unless --no-prefill-assistant is set."""
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _TEXT}]
+    rendered = await upstream.ask_json("/apply-template", {"messages": messages}, _SECONDS)
+    return isinstance(rendered, dict) and str(rendered.get("prompt")).endswith(_TEXT)
+
+
 async def takes_later_system(upstream: Upstream) -> bool:
     """Many templates refuse a system message that is not the first message, and some drop it."""
     system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}

@@ -125,7 +125,7 @@ class Recorder:
 class _Other:
     def __init__(self, recorder, features):
         self.open, self.check_room = recorder.open, recorder.check_room
-        self.spec, self.let_go = recorder.spec, recorder.let_go
+        self.spec, self.let_go, self.scales = recorder.spec, recorder.let_go, recorder.scales
         self.features = features
 
 

@@ -153,6 +153,19 @@ async def test_every_spelling_of_a_schema_reaches_the_engine(route, fields):
         (CHAT, {"logprobs": False, "top_logprobs": 3, "samplers": ""}, {"logprobs": False}),
         (CHAT, {"top_logprobs": 3}, {"logprobs": True, "top_logprobs": 3}),
         (CHAT, {"tools": [{"type": "function", "name": "f"}]}, {"tools": [TOOL]}),
+        (CHAT, {"tools": json.dumps([TOOL]), "logit_bias": "null"}, {"tools": [TOOL]}),
+        (CHAT, {"response_format": "text", "lora": "None"}, {"response_format": {"type": "text"}}),
+        (CHAT, {"top_a": "0", "audio": "null"}, {"top_a": "0", "audio": "null"}),
+        (CHAT, {"tools": [TOOL], "tool_choice": "f"}, {"tools": [TOOL], "tool_choice": "required"}),
+        (CHAT, {"tool_choice": "AUTO"}, {"tool_choice": "auto"}),
+        (CHAT, {"inferenceConfig": {"maxTokens": 2, "topP": 1}}, {"max_tokens": 2, "top_p": 1}),
+        (CHAT, {"generationConfig": {"maxOutputTokens": 2}}, {"max_tokens": 2}),
+        (CHAT, {"eos_token_id": 5}, {"stop": ["a"], "preserved_tokens": ["a"]}),
+        (
+            CHAT,
+            {"tools": [TOOL], "tool_prompt": "Call."},
+            {"tools": [TOOL], "messages": [{"role": "system", "content": "Call."}, HI]},
+        ),
         (TEXT, {"logprobs": 0, "suffix": ""}, {"logprobs": 1}),
         (TEXT, {"response_format": {"type": "json_object"}}, {"json_schema": {"type": "object"}}),
         (
@@ -207,6 +220,12 @@ RESULT = {"role": "tool", "tool_call_id": "a"}
         ([HI | {"content": {"type": "input_text", "text": "Hi"}}], [HI_PARTS]),
         ([{"role": "user", "parts": [{"text": "Hi"}]}], [HI_PARTS | {"parts": [{"text": "Hi"}]}]),
         ([RESULT | {"content": [{"a": 1}]}], [RESULT | {"content": '[{"a":1}]'}]),
+        ([HI | {"content": 42}], [HI | {"content": "42"}]),
+        ([{"role": "model", "content": "A"}, HI], [{"role": "assistant", "content": "A"}, HI]),
+        (
+            [{"role": "ai", "tool_calls": [{"type": "tool_call", "name": "f", "args": {}}]}, HI],
+            [{"role": "assistant", "tool_calls": [CALL]}, HI],
+        ),
         ([RESULT], [RESULT | {"content": ""}]),
         (
             [{"role": "assistant", "content": [{"type": "reasoning", "text": "Hm"}]}, HI],
@@ -232,6 +251,58 @@ async def test_anthropics_body_is_recognised_where_chat_could_not_hold_it(fields
     assert (answer.get("type") == "message") == is_anthropics
 
 
+async def test_a_call_that_was_cut_can_stay_in_the_history():
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": '{"a":'}}]}
+    (call,) = (await sent(CHAT, {"messages": [cut, RESULT]}))["messages"][0]["tool_calls"]
+    assert json.loads(call["function"]["arguments"]) == {"incomplete_arguments": '{"a":'}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "name"),
+    [
+        (CHAT, {"max_length": 9}, "max_length"),
+        (CHAT, {"penalty_alpha": "0.6"}, "penalty_alpha"),
+        (CHAT, {"continue_final_message": True}, "continue_final_message"),
+        (TEXT, {"return_full_text": True}, "return_full_text"),
+        ("/v1/responses", {"messages": [HI]}, "messages"),
+        ("/v1/messages", {"messages": [{"role": "user", "text": "Hi"}]}, "messages[0].content"),
+    ],
+)
+async def test_what_the_engine_would_drop_or_misread_is_refused(route, fields, name):
+    with pytest.raises(GatewayError) as caught:
+        await sent(route, fields)
+    assert (caught.value.status, caught.value.param) == (400, name)
+
+
+async def test_a_limit_of_zero_is_a_placeholder_where_the_api_has_no_such_limit():
+    assert "max_tokens" not in await sent("/v1/responses", {"max_output_tokens": 0})
+    assert (await sent(None, {"parameters": '{"max_new_tokens": 0}'}))["n_predict"] == 30
+
+
+@pytest.mark.parametrize(
+    ("fields", "embeds", "is_response"),
+    [
+        ({"input": [{"call_id": "a", "output": "1"}]}, True, True),
+        ({"store": False, "prompt": None}, True, True),
+        ({"temperature": 0}, False, True),
+        ({"temperature": 0}, True, False),
+    ],
+)
+async def test_a_responses_body_is_recognised(fields, embeds, is_response):
+    pipeline = engine()
+    if not embeds:
+        pipeline.ready = lambda name: pipeline
+    await pipeline.post({"input": "Hi"} | fields)
+    assert pipeline.calls[0].route.path == (CHAT if is_response else "/v1/embeddings")
+
+
+async def test_a_bare_input_that_nothing_embeds_is_told_the_route_of_responses():
+    pipeline = engine()
+    pipeline.ready = lambda name: pipeline
+    with pytest.raises(GatewayError, match=r"embedding model.*route=/v1/responses"):
+        await pipeline.post({"input": "Hi"})
+
+
 async def test_ocr_reads_chats_fields_as_chat_does():
     pipeline = engine()
     pipeline.known = replace(pipeline.known, vision=True)
@@ -248,7 +319,8 @@ async def test_ocr_reads_chats_fields_as_chat_does():
     [
         ({"inputs": ["a"], "prompt_name": "query"}, "prompt_name"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype"),
-        ({"input": "a", "truncate": "maybe"}, "truncate"),
+        ({"input": "a", "parameters": {"truncate": "maybe"}}, "truncate"),
+        ({"input": "a", "instruction": "Find it."}, "instruction"),
         ({"query": "a", "documents": ["b"], "rank_fields": ["title"]}, "rank_fields"),
     ],
 )

@@ -21,6 +21,7 @@ FORM = b'--x\r\nContent-Disposition: form-data; name="prompt"\r\n\r\n\xff\r\n--x
         (CHAT | {"prompt": "a", "model": ""}, None, "/v1/chat/completions"),
         ({"prompt": "a", "messages": None}, None, "/v1/completions"),
         ({"input": "a"}, None, "/v1/embeddings"),
+        ({"messages": [], "prompt": "", "input": "a"}, None, "/v1/embeddings"),
         ({"query": "a", "documents": ["b"]}, None, "/v1/rerank"),
         ({"input": "a"}, "/v1/audio/speech", "/v1/audio/speech"),
         ({"prompt": "a", "image": "b"}, "/v1/images/generations", "/v1/images/generations"),

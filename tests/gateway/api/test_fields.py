@@ -78,7 +78,7 @@ def test_a_plain_choice_changes_nothing(choice):
         (CHAT_TOOLS, "required", UNABLE, "cannot call tools"),
         (CHAT_TOOLS, {"name": "a"}, UNABLE, "cannot call tools"),
         (CHAT_TOOLS, {"name": "c"}, ABLE, "'c', which is not in 'tools'"),
-        (CHAT_TOOLS, "a", ABLE, "must be auto"),
+        (CHAT_TOOLS, "c", ABLE, "must be auto"),
         ([], "required", ABLE, "lists none"),
         ({"name": "a"}, None, ABLE, "must be a list"),
     ],

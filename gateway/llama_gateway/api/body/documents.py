@@ -47,6 +47,17 @@ def parse(text: bytes) -> tuple[Any, int]:
     return value, _size_in_memory(value)
 
 
+def is_json(text: str) -> bool:
+    """A text that is past a limit raises, as it does in `parse`."""
+    try:
+        parse(text.encode())
+    except GatewayError as error:
+        if error.code != "invalid_json":
+            raise
+        return False
+    return True
+
+
 def _punctuation(text: bytes) -> Iterator[bytes]:
     """The opening brackets, commas and colons that stand outside strings."""
     escape, inside = b"", 0

@@ -17,6 +17,8 @@ def mend(message: Edit) -> None:
             message.put("content", "")
     elif document["role"] == "tool" and not isinstance(content, str) and not _holds_parts(content):
         message.put("content", orjson.dumps(content).decode())  # It is the tool's own data.
+    elif type(content) in (int, float):  # Spreadsheets and forms make a number of "42".
+        message.put("content", str(content))
     elif isinstance(content, list | dict):
         given = content if isinstance(content, list) else [content]
         parts = [mended for part in given if (mended := _part(message, part)) is not None]

@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import orjson
+
+from llama_gateway.api.body import documents
 from llama_gateway.api.checks import content
 from llama_gateway.api.checks.rules import Edit, unsupported
 from llama_gateway.api.schemas.rewrite import for_engine
@@ -12,6 +15,10 @@ _SYSTEM = ("system", "developer")
 _TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
 _TOOL_KEYS["input_schema"] = "parameters"
 _OPTIONAL = ("name", "tool_call_id", "reasoning_content")  # The engine refuses a null in these.
+_NEW_TURN = (
+    "The engine continues an assistant's last message, and cannot begin another after it. "
+    "End with a user's message, or start the server with SM_LLAMA_CPP_PREFILL_ASSISTANT=false."
+)
 
 
 def messages(edit: Edit, value: Any, name: str) -> None:
@@ -21,6 +28,7 @@ def messages(edit: Edit, value: Any, name: str) -> None:
     if len(value) > 1 and content.is_placeholder(value[-1]) and not _continues(edit.document):
         value.pop()  # The engine would continue it, and older ones then write its role as text.
         edit.changed = True
+    _check_ending(edit, [message["role"] for message in value[-2:]])
     may_repeat = edit.features.template_caps.get("supports_later_system", True)
     if not may_repeat and any(message["role"] in _SYSTEM for message in value[1:]):
         _join_system_messages(edit, [])
@@ -29,6 +37,21 @@ def messages(edit: Edit, value: Any, name: str) -> None:
 def _continues(document: Document) -> bool:
     is_asked = document.get("continue_final_message")
     return bool(is_asked or document.get("add_generation_prompt") is False)
+
+
+def _check_ending(edit: Edit, roles: list[str]) -> None:
+    """The engine would give a user's last words to the assistant, or continue without leave."""
+    if edit.document.get("continue_final_message"):
+        if roles[-1] != "assistant":
+            raise unsupported("continue_final_message", "The last message must be an assistant's.")
+    elif roles[-1] == "assistant" and edit.features.template_caps.get("continues_unasked"):
+        if edit.document.get("add_generation_prompt"):
+            raise unsupported("add_generation_prompt", _NEW_TURN)
+        if roles == ["assistant", "assistant"]:
+            raise unsupported("messages", _NEW_TURN)
+        if not edit.document.get("stream"):
+            # A whole answer repeats the begun text, so the stream that it is built from must too.
+            edit.put("echo", True)
 
 
 def _mend_message(edit: Edit, message: Document, place: str) -> None:
@@ -50,16 +73,31 @@ def _mend_message(edit: Edit, message: Document, place: str) -> None:
     if images := message.get("images"):
         inner.drop("images")
         _attach(inner, images, f"{place}.images")
-    for call in calls if isinstance(calls := message.get("tool_calls"), list) else ():
-        if isinstance(call, dict) and isinstance(function := call.get("function"), dict):
-            mended = {key: item for key, item in call.items() if item is not None}
-            mended["type"] = call.get("type") or "function"
-            mended["function"] = function | {"arguments": function.get("arguments") or "{}"}
-            if mended != call:
-                call.clear()
-                call.update(mended)
-                inner.changed = True
+    if isinstance(calls := message.get("tool_calls"), list):
+        inner.put("tool_calls", [_mended_call(call) for call in calls])
     edit.changed |= inner.changed
+
+
+def _mended_call(call: Any) -> Any:
+    match call:
+        case {"function": dict(function)}:
+            kind = call.get("type") or "function"
+        case {"name": str(name)}:  # LangChain stores `args`, and Responses `arguments`.
+            kind, arguments = "function", call.get("args", call.get("arguments"))
+            function = {"name": name, "arguments": arguments}
+            call = {"id": call.get("call_id") or call.get("id")}
+        case _:
+            return call
+    given = {key: item for key, item in call.items() if item is not None}
+    arguments = _readable(function.get("arguments") or "{}")
+    return given | {"type": kind, "function": function | {"arguments": arguments}}
+
+
+def _readable(arguments: Any) -> Any:
+    """A call that was cut stays in an agent's history, and the engine refuses all but JSON."""
+    if isinstance(arguments, str) and not documents.is_json(arguments):
+        return orjson.dumps({"incomplete_arguments": arguments}).decode()
+    return arguments
 
 
 def _attach(message: Edit, images: Any, place: str) -> None:
@@ -125,6 +163,11 @@ def tools(edit: Edit, value: Any, name: str) -> None:
         if function.get("strict") is True and isinstance(schema, dict):
             inner.put("parameters", for_engine(schema, f"{name}[{index}]"))
         edit.changed |= inner.changed
+
+
+def tool_prompt(edit: Edit, value: Any, name: str) -> None:
+    if edit.document.get("tools"):
+        system(edit, value, name)
 
 
 def template_argument(edit: Edit, value: Any, name: str) -> None:

@@ -23,6 +23,8 @@ _LONGEST_PATTERN = 20_000
 
 
 def _response_format(edit: Edit, value: Any, name: str) -> None:
+    if value in ("text", "json_object"):  # A form's menu gives the type alone.
+        edit.put(name, value := {"type": value})
     if not isinstance(value, dict):
         raise invalid(name, f"""'{name}' must be an object such as {{"type": "json_object"}}.""")
     kind, wrapped = value.get("type"), value.get("json_schema")

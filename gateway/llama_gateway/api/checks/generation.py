@@ -23,7 +23,10 @@ from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Features
 
-_ENVELOPES = ("parameters", "options", "extra_body", "model_kwargs", "sampling_params", "nvext")
+_ENVELOPES = (
+    *("parameters", "options", "extra_body", "model_kwargs", "sampling_params", "nvext"),
+    *("generation_config", "generationConfig", "inferenceConfig"),
+)
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
 
 
@@ -108,6 +111,18 @@ def _limit(edit: Edit, value: Any, name: str) -> None:
         edit.drop(name)
 
 
+def _max_length(edit: Edit, value: Any, name: str) -> None:
+    if not any(map(edit.document.get, _LIMITS)):
+        raise unsupported(name, "Servers differ on whether it counts the prompt. Use 'max_tokens'.")
+
+
+def _end_tokens(edit: Edit, value: Any, name: str) -> None:
+    edit.drop(name)
+    given = edit.document.get("stop_token_ids") or []
+    if isinstance(given, list):
+        edit.put("stop_token_ids", given + (value if isinstance(value, list) else [value]))
+
+
 def _do_sample(edit: Edit, value: Any, name: str) -> None:
     if not value:
         edit.put("temperature", 0)
@@ -156,6 +171,10 @@ FIELDS: dict[str, Rule[Edit]] = {
         "max_new_tokens max_output_tokens num_predict max_gen_len max_tokens_to_sample maxTokens",
         _positive("max_tokens", ""),
     ),
+    "maxOutputTokens": _positive("max_tokens", ""),
+    "max_length": Rule("400, unless `max_tokens` is set too.", _max_length, (*EMPTY, 0)),
+    "typical": spelling_of("typical_p"),
+    "ignore_eos_token": spelling_of("ignore_eos"),
     "topP": spelling_of("top_p"),
     "topK": spelling_of("top_k"),
     "repetition_penalty": _positive("repeat_penalty", "It looks back `repeat_last_n` tokens."),
@@ -163,6 +182,7 @@ FIELDS: dict[str, Rule[Edit]] = {
     "num_return_sequences": _positive("n", ""),
     "do_sample": Rule("`false` sets the temperature to 0.", _do_sample),
     **each("stop stop_sequences stopSequences", Rule("Honoured. Empty texts are left out.", _stop)),
+    "eos_token_id": Rule("Added to `stop_token_ids`.", _end_tokens),
     "stop_token_ids": Rule("The tokens' texts become stop strings."),
     "logit_bias": Rule("Honoured. An id that the model lacks gets a 400.", _logit_bias),
     "bad_words": Rule("Words of one token are banned. A longer one gets a 400."),
@@ -179,7 +199,9 @@ FIELDS: dict[str, Rule[Edit]] = {
     "num_beams": refused(_NO_BEAMS, unless=1),
     **each("allowed_token_ids logits_processors", refused("Use 'logit_bias' or 'grammar'.")),
     **each("no_repeat_ngram_size repetition_detection", refused("Use 'dry_multiplier'.")),
-    **each("top_a watermark watermarking", refused(_NO_SAMPLER)),
+    **each("top_a watermark watermarking penalty_alpha", refused(_NO_SAMPLER)),
+    **each("epsilon_cutoff eta_cutoff smoothing_factor", refused(_NO_SAMPLER)),
+    **each("tfs tfs_z guidance_scale", refused(_NO_SAMPLER, unless=1, empty=(*EMPTY, 0))),
     **each("prompt_logprobs logprob_token_ids", refused(_NO_LOGPROBS)),
     **each("return_token_ids return_tokens_as_token_ids return_prompt_text", refused(_NO_EXTRAS)),
     "skip_special_tokens": refused(

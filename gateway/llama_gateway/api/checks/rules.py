@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
+from llama_gateway.api import fields
 from llama_gateway.errors import GatewayError
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Features
@@ -75,10 +76,18 @@ def harmless(reason: str) -> Rule[Any]:
 
 def refused(reason: str, *, unless: object = False, empty: tuple[object, ...] = EMPTY) -> Rule[Any]:
     def apply(subject: Any, value: Any, name: str) -> None:
-        if value != unless:
+        if value != unless and not _spells(value, unless):
             raise unsupported(name, reason)
 
     return Rule(f"400. {reason}", apply, empty)
+
+
+def _spells(value: Any, harmless: object) -> bool:
+    """Say whether a form's text means "not set", or the value that asks for nothing."""
+    if not isinstance(value, str):
+        return False
+    spellings = ("false", "0", "0.0") if harmless is False else (str(harmless).lower(),)
+    return fields.is_blank(value) or value[:64].strip().lower() in spellings
 
 
 def spelling_of(engine_name: str, note: str = "") -> Rule[Edit]:

@@ -77,6 +77,8 @@ def _tools(builder: ChatBuilder, value: Any, name: str) -> None:
                 if examples := tool.get("input_examples"):
                     description = f"{description}\nExamples: {orjson.dumps(examples).decode()}"
                 builder.add_tool(called, description, tool.get("input_schema"), tool.get("strict"))
+            case {"type": "function", "function": dict()}:  # Chat's form of a tool.
+                builder.chat.setdefault("tools", []).append(tool)
             case _:
                 raise parts.unreadable(tool, place, "tools with a 'name' and an 'input_schema'")
 

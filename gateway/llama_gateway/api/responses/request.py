@@ -7,7 +7,15 @@ from typing import Any
 import orjson
 
 from llama_gateway.api import fields
-from llama_gateway.api.checks.rules import CACHING, HOSTED, Rule, harmless, refused, unsupported
+from llama_gateway.api.checks.rules import (
+    CACHING,
+    EMPTY,
+    HOSTED,
+    Rule,
+    harmless,
+    refused,
+    unsupported,
+)
 from llama_gateway.api.translation import parts, rules
 from llama_gateway.api.translation.builder import ChatBuilder
 from llama_gateway.api.translation.rules import AS_IN_CHAT, renamed
@@ -147,6 +155,7 @@ _NEVER_CUT = harmless("An input that is too long gets a 400, and is never shorte
 FIELDS: dict[str, Rule[ChatBuilder]] = {
     **dict.fromkeys(["previous_response_id", "conversation"], refused(_NOT_STORED)),
     "prompt": refused("No prompts are stored here. Send the text in 'instructions'."),
+    "messages": refused("Send the conversation in 'input'."),
     "moderation": refused("No moderation model runs here. Leave this out."),
     **dict.fromkeys(["n", "n_cmpl"], rules.ONE_ANSWER),
     "instructions": Rule("The start of the system message.", _instructions),
@@ -156,7 +165,7 @@ FIELDS: dict[str, Rule[ChatBuilder]] = {
     ),
     "tool_choice": Rule("A mode, a function or `allowed_tools`.", _tool_choice),
     "text.format": Rule("`json_schema` and `json_object` are enforced.", _format),
-    "max_output_tokens": renamed("max_tokens"),
+    "max_output_tokens": renamed("max_tokens", empty=(*EMPTY, 0)),
     "reasoning.effort": renamed("reasoning_effort"),
     "reasoning.context": Rule("`current_turn` drops earlier reasoning.", _reasoning_context),
     "include": Rule("`message.output_text.logprobs` gives log probabilities.", _include),

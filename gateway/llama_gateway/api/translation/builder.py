@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from llama_gateway.api import fields
 from llama_gateway.api.translation import parts
 from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
@@ -48,6 +49,8 @@ class ChatBuilder:
         if role == "tool":
             self.add_result(call_id, content, f"{place}.content")
             return
+        if role != "assistant" and "content" not in message:  # Its text is under another name.
+            raise invalid(f"{place}.content", f"{place} has no 'content'. Put its text there.")
         self.add_content(role, content, f"{place}.content")
         if isinstance(reasoning := message.get("reasoning_content"), str):
             self.add_reasoning(reasoning)
@@ -107,6 +110,5 @@ class ChatBuilder:
 def role_of(message: Any, place: str) -> str:
     match message:
         case {"role": str(role)}:
-            known = role.strip().lower()
-            return known if known in ("system", "developer", "user", "assistant", "tool") else role
+            return fields.usual_role(role)
     raise invalid(place, f"{place} must be an object with a 'role' and its 'content'.")

@@ -9,11 +9,11 @@ from llama_gateway.api.translation.parts import as_object
 from llama_gateway.serving.dialect import Document
 
 
-def renamed(chat_name: str) -> Rule[ChatBuilder]:
+def renamed(chat_name: str, empty: tuple[object, ...] = EMPTY) -> Rule[ChatBuilder]:
     def apply(builder: ChatBuilder, value: Any, name: str) -> None:
         builder.chat[chat_name] = value
 
-    return Rule(f"Chat's `{chat_name}`.", apply)
+    return Rule(f"Chat's `{chat_name}`.", apply, empty)
 
 
 def _keep(builder: ChatBuilder, value: Any, name: str) -> None:
