@@ -148,8 +148,11 @@ def main(argv: Sequence[str]) -> int:
     results = uvloop.run(_run(options))
     summary = summarize(results, options.deadline)
     print(render(summary, options.deadline))
-    if options.json:
-        save(options.json, {"summary": summary, "requests": results})
-    if options.plot:
-        plot(results, options.plot)
+    try:
+        if options.json:
+            save(options.json, {"summary": summary, "requests": results})
+        if options.plot:
+            plot(results, options.plot)
+    except OSError as error:
+        raise SystemExit(f"Cannot write {error.filename or 'a file'}: {error.strerror}.") from None
     return 0 if summary.answers else 1

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import secrets
 import shlex
 import signal
 import socket
@@ -92,7 +93,7 @@ def planned_arguments(arguments: Sequence[str]) -> list[str]:
 
 
 @contextmanager
-def running(arguments: Sequence[str], settings: Settings, key: str | None) -> Iterator[Child]:
+def running(arguments: Sequence[str], settings: Settings) -> Iterator[Child]:
     """Nothing is left running afterwards. If we are killed, Linux kills the child."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -100,6 +101,8 @@ def running(arguments: Sequence[str], settings: Settings, key: str | None) -> It
     # A deadline would refuse the requests whose time is being measured.
     env |= {"SAGEMAKER_BIND_TO_PORT": str(port), "LLAMA_GATEWAY_DEADLINE": ""}
     env |= {"LLAMA_GATEWAY_DRAIN_TIMEOUT": "0.1"}
+    # Keys add up, so this one works whichever the user has declared, and wherever.
+    env["LLAMA_API_KEY"] = key = secrets.token_hex(16)
     with tempfile.TemporaryFile("a+b") as log:
         process = psutil.Popen(
             [*_GATEWAY, "serve", *arguments, "--host", "127.0.0.1"],
@@ -110,8 +113,7 @@ def running(arguments: Sequence[str], settings: Settings, key: str | None) -> It
             start_new_session=True,  # Ctrl-C is ours to handle.
             preexec_fn=die_with_parent(),
         )
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
-        child = Child(process, f"http://127.0.0.1:{port}", headers, log)
+        child = Child(process, f"http://127.0.0.1:{port}", {"Authorization": f"Bearer {key}"}, log)
         try:
             yield child
         finally:

@@ -17,7 +17,7 @@ from pathlib import Path
 import uvloop
 from rich.console import Console
 
-from llama_gateway.config import declared_models
+from llama_gateway.loading.declarations import read_declarations
 from llama_gateway.loading.plan import engine_specs
 from llama_gateway.settings import load_settings, seconds
 from llama_gateway.tools.load.bodies import read_bodies
@@ -78,15 +78,16 @@ def _parse(argv: Sequence[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 async def _tune(
-    options: argparse.Namespace, arguments: list[str], engine: ResolvedEngine, console: Console
+    options: argparse.Namespace, arguments: list[str], engine: ResolvedEngine, memory: float
 ) -> tuple[Session, list[str]]:
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     goals, budget = Goals(options.first_token, options.gap), 60 * options.minutes
     if options.bodies:
         traffic = own_traffic(options.bodies, stream=bool(goals))
     else:
         traffic = preset_traffic(options.preset, stream=bool(goals))
-    rig = Rig(arguments, engine, traffic, goals, read_machine().memory or math.inf)
-    session, began = Session(Search([], goals), options.callers), time.monotonic()
+    rig = Rig(arguments, engine, traffic, goals, memory)
+    session, began = Session(Search([], goals), options.callers, traffic.distinct), time.monotonic()
     notes: list[str] = []
 
     def spent() -> str:
@@ -128,11 +129,14 @@ def _end_on_signals(timeout: asyncio.Timeout, notes: list[str]) -> None:
 
 def main(argv: Sequence[str]) -> int:
     options, arguments = _parse(argv)
-    specs = engine_specs(declared_models(arguments))
-    [engine] = resolve_engines(specs, load_settings(os.environ).engine)  # Downloads come first.
-    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    settings = load_settings(os.environ)
+    specs = engine_specs(read_declarations(arguments, settings.config).backends[:1])
+    engines = resolve_engines(specs, settings.engine)  # Downloads come first.
+    if not engines or engines[0].lacks_model:
+        raise StartupError("Only the main model is tuned, and there is none. Give it as MODEL.")
+    memory = read_machine(allowed=settings.memory).memory or math.inf
     try:
-        session, notes = uvloop.run(_tune(options, arguments, engine, console))
+        session, notes = uvloop.run(_tune(options, arguments, engines[0], memory))
     except ChildError as error:
         raise StartupError(f"With your settings, {error}") from None
     print(report.render(session, notes), flush=True)

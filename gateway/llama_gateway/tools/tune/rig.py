@@ -64,10 +64,10 @@ class Rig:
         return shortened(self._defaults, settings, self._tokens) if self._defaults else []
 
     async def alone(self, settings: Settings, callers: int) -> Sample:
-        return await self._alone(settings, self._traffic.take(callers * self._waves), callers)
+        return await self._alone(settings, self._traffic.take(callers, self._waves), callers)
 
     async def pair(self, incumbent: Settings, challenger: Settings, callers: int) -> Pair:
-        bodies = self._traffic.take(callers * self._waves)
+        bodies = self._traffic.take(callers, self._waves)
         self._pairs += 1
         pair = None
         if self._side_by_side and challenger not in self._too_large:
@@ -137,10 +137,9 @@ class Rig:
         self, each: list[Settings], memory: float
     ) -> AsyncIterator[tuple[list[Child], list[dict[str, Any]]]]:
         """Start them together, so that each plans for the memory that it would have alone."""
-        key = next(iter(self._engine.api_keys), None)
         with ExitStack() as stack:
             children = [
-                stack.enter_context(running([*self._arguments, *self._shortened(one)], one, key))
+                stack.enter_context(running([*self._arguments, *self._shortened(one)], one))
                 for one in each
             ]
             try:

@@ -1,5 +1,6 @@
 """Spend the time budget: first on the search, then on finding the load that meets the goals."""
 
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -24,6 +25,7 @@ class Session:
 
     search: Search
     callers: int
+    most_callers: int = sys.maxsize  # Each needs a request of its own.
     other_loads: list[Sample] = field(default_factory=list)  # of the best settings
 
     @property
@@ -55,6 +57,9 @@ class Session:
             starting("the settings as they are")
             search.best_samples.append(_require(await rig.alone(search.best, self.callers)))
         while search.goals and now() < end and (callers := next_callers(self.loads, search.goals)):
+            callers = min(callers, self.most_callers)
+            if any(each.callers == callers for each in self.loads):
+                break
             starting(f"{callers} at a time")
             self.other_loads.append(await rig.alone(search.best, callers))
 

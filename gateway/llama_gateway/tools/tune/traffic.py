@@ -1,6 +1,7 @@
 """The requests that settings are compared on: the user's own, or a preset's."""
 
 import itertools
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
@@ -34,9 +35,12 @@ class Traffic:
     bodies: Iterator[Body]  # without end
     warm_up: Body  # sent once to each new engine, and not timed
     tokens: int | None  # a generous guess at the longest request with its answer, if it is bounded
+    distinct: int = sys.maxsize  # how many requests come before they repeat
 
-    def take(self, count: int) -> list[Body]:
-        return list(itertools.islice(self.bodies, count))
+    def take(self, callers: int, waves: int) -> list[Body]:
+        """Whole waves with no request twice, since a repeated one is answered from the cache."""
+        waves = max(1, min(waves, self.distinct // callers))
+        return list(itertools.islice(self.bodies, callers * waves))
 
 
 def preset_traffic(preset: Preset, *, stream: bool) -> Traffic:
@@ -56,7 +60,7 @@ def own_traffic(bodies: Sequence[Body], *, stream: bool) -> Traffic:
     """The order is kept, since it decides what a cache can reuse."""
     added = {"stream": True} if stream else {}
     sent = [{"seed": 1} | body | added if _generates(body) else body for body in bodies]
-    return Traffic(itertools.cycle(sent), _warm_up(bodies), _tokens(bodies))
+    return Traffic(itertools.cycle(sent), _warm_up(bodies), _tokens(bodies), len(bodies))
 
 
 def _tokens(bodies: Sequence[Body]) -> int | None:

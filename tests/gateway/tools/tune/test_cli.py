@@ -27,10 +27,13 @@ def arguments():
 @contextmanager
 def tuning(folder, body):
     (folder / "bodies.jsonl").write_text(json.dumps(body))
+    model, *flags = map(json.dumps, arguments())  # As with `serve`, they may be in the TOML file.
+    config = folder / "gateway.toml"
+    config.write_text(f"[backends.main]\nmodel = {model}\narguments = [{', '.join(flags)}]")
     options = ["--bodies", folder / "bodies.jsonl", "--callers", "1", "--json", folder / "out.json"]
     with psutil.Popen(
-        [COMMAND, "tune", *arguments(), *options],
-        env=clean_environ(),
+        [COMMAND, "tune", *options],
+        env=clean_environ(LLAMA_GATEWAY_CONFIG=str(config)),
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -126,6 +126,16 @@ async def test_capacity_is_found_within_the_goals(goal, fewest, most):
         assert "missed even with 1 at a time" in report.render(session, [])
 
 
+async def test_capacity_is_not_sought_with_more_callers_than_requests():
+    class Roomy(Machine):
+        def _sample(self, settings, callers):
+            return Sample(callers, rate=callers, first_token=1)
+
+    machine, session = Roomy(0, {}), Session(Search([], Goals(first_token=2)), 4, most_callers=10)
+    await session.run(machine, 600, now=lambda: machine.now)
+    assert [each.callers for each in session.loads] == [4, 8, 10]
+
+
 def test_a_missed_goal_outweighs_speed_and_shorter_answers_are_no_gain():
     old = Sample(1, rate=1, tokens=100, gap=0.1)
     assert Goals().gain(Pair(old, Sample(1, 1.3, 100, gap=0.3), True)) > 0

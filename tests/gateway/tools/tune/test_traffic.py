@@ -19,13 +19,20 @@ def test_only_a_system_prompt_that_all_share_is_warmed_up():
 
 def test_goals_stream_what_can_be_streamed():
     generated, embedded = own_traffic([chat("a") | {"seed": 7}, {"input": "a"}], stream=True).take(
-        2
+        2, 1
     )
     assert (generated["stream"], generated["seed"], embedded) == (True, 7, {"input": "a"})
 
 
+def test_no_request_is_sent_twice_to_one_engine():
+    traffic = own_traffic([{"input": str(number)} for number in range(10)], stream=False)
+    for _ in range(3):
+        sent = [body["input"] for body in traffic.take(4, waves=64)]
+        assert len(sent) == len(set(sent)) == 8
+
+
 def test_a_presets_requests_differ():
-    bodies = preset_traffic(PRESETS["rag"], stream=False).take(50)
+    bodies = preset_traffic(PRESETS["rag"], stream=False).take(5, 10)
     assert len({body["messages"][1]["content"] for body in bodies}) == 50
 
 
