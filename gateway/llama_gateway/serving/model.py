@@ -17,6 +17,7 @@ from llama_gateway.serving.in_flight import InFlight
 from llama_gateway.serving.prompts.sharing import SharedPrompts
 from llama_gateway.serving.prompts.store import PromptStore
 from llama_gateway.serving.queue import Queue
+from llama_gateway.serving.read_ahead import read_ahead
 from llama_gateway.serving.replica import Replica
 from llama_gateway.serving.request import Request
 from llama_gateway.serving.retry import RetryLoop
@@ -178,6 +179,9 @@ class Model:
         """Answer a call. A backend's error is a Reply, and the gateway's own a GatewayError."""
         request.routed(self.name, call.route.path)
         events = RetryLoop(self, call, request, self._metrics).events()
+        shares_cache = self.plan.engine is not None and self.plan.engine.shared_cache
+        if shares_cache and call.streams and call.demand.limit is None:
+            events = read_ahead(events, request.memory)
         is_setting = sets_scales(call) and self.replica.engine
         return self._keep_scales(call, events) if is_setting else events
 

@@ -16,7 +16,7 @@ from llama_gateway.serving.clients.batch_reads import until_hang_up
 from llama_gateway.serving.clients.types import Body, Response, UnreachableError
 
 _PIECE = 64 * 1024
-_MOST_UNREAD = 256 * 1024  # Beyond this, a slow caller holds the engine back.
+_MOST_UNREAD = 256 * 1024  # Beyond this, the rest waits in the engine for a slow caller.
 _FAST_READ = 32 * 1024  # A stream this fast could fill the socket while reading is paused.
 
 
