@@ -9,6 +9,7 @@ from llama_gateway.scheduling.types import Ticket
 _REMEMBERED_SECONDS = 30
 _OUTCOMES = 32
 _ENOUGH = 3  # Fewer hang-ups, or those of fewer callers, say nothing about the others.
+_LONGEST_REST_SECONDS = 1
 
 
 class CallerTimeout:
@@ -18,13 +19,25 @@ class CallerTimeout:
         self._until = 0.0
         self._seconds = math.inf
         self._only: set[int | str] | None = None  # It applies to these callers, or else to all.
+        self._rests: deque[float] = deque(maxlen=_ENOUGH)  # When each resting slot is free again.
 
-    def abandoned(self, ticket: Ticket, now: float) -> None:
+    def abandoned(self, ticket: Ticket, now: float, *, had_slot: bool) -> None:
+        waited = now - ticket.arrived
         if now >= self._until:
             self._hang_ups.clear()
-        self._hang_ups.append((now - ticket.arrived, ticket.caller))
-        self._until = now + max(_REMEMBERED_SECONDS, now - ticket.arrived)
+        self._hang_ups.append((waited, ticket.caller))
+        self._until = now + max(_REMEMBERED_SECONDS, waited)
         self._estimate()
+        if had_slot and self.seconds(ticket.caller, now) == math.inf:
+            self._rests.append(now + min(_LONGEST_REST_SECONDS, waited / 10))
+
+    def resting_slots(self, now: float) -> int:
+        """The slot of a caller who hung up stays empty briefly, as if it had left a little later.
+
+        That may be the first sign of an overload. Those who arrived with it are then about to
+        leave too, and a new prefill would take the time in which they could still be answered.
+        """
+        return sum(now < end for end in self._rests)
 
     def answered(self, waited: float, now: float) -> None:
         self._answered.append(waited)

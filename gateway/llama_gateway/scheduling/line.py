@@ -1,4 +1,4 @@
-"""The waiting requests. No operation here takes longer in a longer line."""
+"""The waiting requests. Until the line is full, no operation takes longer in a longer one."""
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterator
@@ -85,6 +85,13 @@ class Line:
             self._callers.move_to_end(grant.ticket.caller)
         self.adapters[grant.demand.adapter] = self.adapters.pop(grant.demand.adapter)
         self.remove(grant)
+
+    def surplus(self, newest: Grant) -> Grant:
+        """Who must leave a full line. A caller who has filled it does not lock the others out."""
+        own = self._callers.get(newest.ticket.caller, ())
+        longest = max(self._callers.values(), key=len, default=own)
+        last = next(reversed(longest), newest)
+        return last if len(longest) > len(own) and not last.ticket.accepted else newest
 
     def windows(self) -> Iterator[list[Grant]]:
         """The oldest requests of each caller, in the order of the callers' turns."""

@@ -102,7 +102,7 @@ class Scheduler:
             if deadlines.is_too_far_back(grant, line):
                 self._refuse(grant, self.too_late())
         if grant in line and len(line) > self._size and not ticket.accepted:
-            self._refuse(grant, refusals.queue_full(self._size, self._wait()))
+            self._refuse(line.surplus(grant), refusals.queue_full(self._size, self._wait()))
         if grant.refusal:
             raise grant.refusal
         return grant
@@ -145,7 +145,7 @@ class Scheduler:
         """Leave the queue or the slot. The last two arguments are the engine's own figures."""
         now, ticket, finished = self._clock(), grant.ticket, outcome is Outcome.FINISHED
         if outcome is Outcome.ABANDONED and self._open and (self.waiting or len(self.running) > 1):
-            self._learned.abandoned(ticket, now)
+            self._learned.abandoned(ticket, now, had_slot=grant in self.running)
         if grant in self.running:
             if finished:
                 self._meter.finished(grant, generated, generation_seconds, now)
@@ -203,7 +203,7 @@ class Scheduler:
                     continue
             if isolation.must_wait(grant, self.running, self._isolation_seconds, now):
                 self._held_up = True
-            elif not self._fits(grant):  # Small ones may pass, but would take all room for ever.
+            elif not self._fits(grant, now):  # Small ones may pass, but not for ever.
                 self._held_up = grant.overtaken >= self.capacity.slots
             elif deadlines.endangers(grant):
                 self._held_up = order.is_starved(grant)
@@ -235,9 +235,10 @@ class Scheduler:
     def _has_free_slot(self) -> bool:
         return self._open and self._in_use < self.capacity.slots
 
-    def _fits(self, grant: Grant) -> bool:
+    def _fits(self, grant: Grant, now: float) -> bool:
+        taken = self._in_use + self._learned.resting_slots(now)
         return not self.running or (
-            self._in_use + grant.demand.slots <= self.capacity.slots
+            taken + grant.demand.slots <= self.capacity.slots
             and reservations.has_room(self._reservation(grant), self.running, self.capacity)
         )
 

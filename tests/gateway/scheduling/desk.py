@@ -27,6 +27,7 @@ class Desk:
             "prompt": len(text) // CHARS_PER_TOKEN,
             "prefix": prefix_of(text),
             "placeable": True,
+            "cacheable": True,
         }
         demand = Demand(limit=max_tokens, text=text, **usual | dict(demand))
         deadline = within and self.now + within

@@ -31,6 +31,11 @@ def test_with_a_deadline_an_overload_gets_six_times_nginxs_answers(behind_nginx)
     assert tally(calls, "late") <= 0.05 * tally(calls)
 
 
+def test_with_nothing_set_an_overload_gets_nearly_as_many(behind_nginx):
+    """It falls short of six times, since the first to start leave before anything is known."""
+    assert tally(Gateway(CPU).run(evenly(8, 30, leaves=6))) >= 5.8 * behind_nginx > 0
+
+
 @pytest.mark.parametrize("streams", [False, True])
 @pytest.mark.parametrize(
     ("speeds", "rate", "prompt", "answer"),

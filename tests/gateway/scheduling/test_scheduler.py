@@ -38,6 +38,15 @@ def test_first_come_first_served_and_1024_may_wait(desk):
     assert desk.running == {grants[0], grants[2]}
 
 
+def test_a_caller_who_fills_the_queue_does_not_lock_the_others_out():
+    desk = Desk(size=4)
+    desk.open(1)
+    _, *anns = [desk.add(caller="ann") for _ in range(5)]
+    bobs = [desk.add(caller="bob") for _ in range(3)]
+    assert list(desk.scheduler.waiting) == [*anns[:2], *bobs[:2]]
+    assert {each.refusal.code for each in (*anns[2:], bobs[2])} == {"queue_full"}
+
+
 def test_a_cancelled_waiter_is_given_no_slot(desk):
     desk.open(1)
     first, cancelled, last = [desk.add() for _ in range(3)]
@@ -166,6 +175,19 @@ def test_only_several_callers_who_hang_up_change_the_order(desk, quitters, overl
     if overloaded:  # It goes first once it has waited twice as long as the others did.
         desk.finish(newest, generation=7)
         assert desk.running == {patient}
+
+
+@pytest.mark.parametrize(("waited", "rest"), [(2, 0.2), (600, 1)])
+def test_a_hang_up_changes_only_when_its_own_slot_is_free(desk, waited, rest):
+    desk.open(3)
+    leaving, finishing, _, first, second = [desk.add() for _ in range(5)]
+    desk.now = left = desk.now + waited
+    desk.scheduler.release(leaving, Outcome.ABANDONED)
+    desk.finish(finishing)
+    assert (first.started, second.started) == (left, None)
+    while second.started is None:
+        desk.wake()
+    assert second.started == pytest.approx(left + rest, abs=0.06)
 
 
 def test_hang_ups_are_no_timeout_where_others_wait_longer(desk):
