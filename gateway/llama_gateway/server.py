@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import uvloop
@@ -22,6 +23,7 @@ from llama_gateway.http.descriptors import connection_limits
 from llama_gateway.http.listen import socket_folder
 from llama_gateway.loading.declarations import Declarations, read_declarations
 from llama_gateway.serving.hangup import watch_hangups
+from llama_gateway.serving.prompts.leftovers import claimed
 from llama_gateway.serving.registry import Registry
 from llama_gateway.serving.reload import apply, reload_when
 from llama_gateway.settings import Settings
@@ -44,7 +46,7 @@ def serve(
     """Return after a signal. Raises StartupError if a model cannot be loaded or kept running."""
     # While a thread parses a large body, the loop waits this long after each system call.
     sys.setswitchinterval(0.0005)
-    with socket_folder() as folder:
+    with socket_folder() as folder, claimed(Path(folder)):
         uvloop.run(_serve(sockets, arguments, settings, folder, began))
 
 

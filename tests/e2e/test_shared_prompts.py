@@ -93,6 +93,23 @@ def test_every_api_shares_and_prefixes_extend_each_other(gateway):
     assert 256 < prefilled(gateway, completions, "/v1/completions") < 330
 
 
+def test_a_restored_prompt_gives_the_probabilities_of_a_prefilled_one(gateway):
+    body = {"prompt": f"{notes('canal')} The canal runs", "n_predict": 1, "n_probs": 3}
+    prefilled(
+        gateway,
+        [{"prompt": f"{notes('canal')} {n}", "n_predict": 1} for n in range(2)],
+        "/completion",
+    )
+    restored, computed = (
+        gateway.post("/completion", body | more).json()
+        for more in ({"id_slot": 15}, {"cache_prompt": False})
+    )
+    assert restored["timings"]["cache_n"] > 256
+    tops = [each["completion_probabilities"][0]["top_logprobs"][0] for each in (restored, computed)]
+    assert tops[0]["token"] == tops[1]["token"] == " north"
+    assert tops[0]["logprob"] == pytest.approx(tops[1]["logprob"], abs=0.05)
+
+
 def test_a_damaged_entry_costs_only_a_prefill(gateway):
     before, system = set(saved_files(gateway)), notes("path")
     prefilled(gateway, [chat(system), chat(system)])

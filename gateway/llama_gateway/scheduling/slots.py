@@ -18,11 +18,13 @@ _CHECK_SECONDS = 1  # A request waits at most this long for us to see which slot
 class Slot:
     number: int
     last: Demand = field(default_factory=Demand)  # The request whose prompt it holds.
+    is_occupied: bool = False  # It may hold tokens, even if we do not know which.
     is_guess: bool = False  # The engine chose the slot of that request.
 
     def text_for(self, demand: Demand) -> str:
         """Its prompt, if that was certainly computed under the adapters of `demand`."""
-        return self.last.text if self.last.adapter == demand.adapter and not self.is_guess else ""
+        is_usable = self.last.cacheable and self.last.adapter == demand.adapter
+        return self.last.text if is_usable and not self.is_guess else ""
 
 
 class Slots:
@@ -97,6 +99,16 @@ class Slots:
             if not (self._unplaced or self._lingering):
                 self._settle(set(), set() if slot else self._doubtful)
 
+    def vacate(self, tokens: int) -> list[int]:
+        """Give up the prompts of the least recently used idle slots, until `tokens` are free."""
+        numbers = []
+        for slot in self._idle:
+            if tokens > 0 and slot.is_occupied and slot.number not in self._doubtful:
+                numbers.append(slot.number)
+                tokens -= slot.last.prompt
+                slot.last, slot.is_occupied = Demand(), False
+        return numbers
+
     def saw(self, busy: set[int] | None, version: int) -> None:
         """Take the engine's list of its busy slots, or None if it gives none."""
         if busy is None:
@@ -113,7 +125,7 @@ class Slots:
 
     def _hold(self, grant: Grant, slot: Slot) -> Slot:
         self._idle.remove(slot)
-        self._held[grant] = slot
+        self._held[grant], slot.is_occupied = slot, True
         return slot
 
     def _lose_track(self, now: float) -> None:
@@ -124,5 +136,5 @@ class Slots:
 
     def _settle(self, doubtful: set[int], overwritten: set[int]) -> None:
         for number in overwritten:
-            self._all[number].last = Demand()
+            self._all[number].last, self._all[number].is_occupied = Demand(), True
         self._doubtful, self._located, self.check_until = doubtful, True, 0

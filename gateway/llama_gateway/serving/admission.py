@@ -83,7 +83,8 @@ class Admission:
         self._metrics.of(self._metrics.queue_wait, model.name).observe(waited)
         tokens = 0
         if self._prompt:
-            tokens = await model.prompts.prepare(self._prompt, call, grant, model.replica)
+            vacate = model.queue.scheduler.slots.vacate
+            tokens = await model.prompts.prepare(self._prompt, call, grant, model.replica, vacate)
         model.queue.scheduler.restored(grant, tokens)
 
     def on_prefill(self, cached: float, done: float) -> None:

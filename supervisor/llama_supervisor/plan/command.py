@@ -98,8 +98,13 @@ def _can_save_prompts(engine: ResolvedEngine) -> bool:
     flags, model = engine.flags, engine.files.model
     caching = flags.get("--cache-prompt")
     turned_off = flags.number("--cache-ram") == 0 or (caching is not None and not caching.on)
+    # A file lacks the draft model's state, so nothing could be drafted for a restored prompt. It
+    # also lacks what has left a sliding window. With --swa-full the engine does not notice that,
+    # and answers differently.
+    drafts = engine.files.draft or "draft" in (flags.text("--spec-type") or "")
     return (
         "--slot-save-path" in flags.options
+        and not (drafts or flags.on("--swa-full"))
         and not any(modes(flags, model))
         and not any(map(flags.get, _SLOT_FLAGS))
         and not turned_off

@@ -31,6 +31,19 @@ def test_requests_are_placed_in_adjacent_slots_unless_another_holds_their_prompt
     assert (adapted.id_slot, adapted.slot_text) == (0, "")
 
 
+def test_a_prompt_that_must_not_be_cached_is_not_offered_for_saving(desk):
+    desk.finish(desk.add(RIVERS, demand={"cacheable": False, "prefix": ()}))
+    assert desk.add(RIVERS).slot_text == ""
+
+
+def test_the_least_recently_used_idle_slots_are_vacated_once(desk):
+    first, second, third, _running = [desk.add(letter * 400) for letter in "wxyz"]
+    for each in (third, first, second):
+        desk.finish(each)
+    vacate = desk.scheduler.slots.vacate
+    assert [vacate(150), vacate(150), vacate(150)] == [[2, 0], [1], []]
+
+
 def test_only_the_unplaceable_request_is_unplaced(desk):
     two, beside = desk.add(demand=TWO_CHOICES), desk.add()
     see(desk, {0})  # Its second choice has not taken a slot yet.

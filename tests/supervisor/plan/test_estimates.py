@@ -1,4 +1,4 @@
-"""Sizing from llama-fit-params. Output for GPUs is constructed, in the format that it prints."""
+"""Sizing from llama-fit-params. Output for CUDA is constructed, and that for Vulkan recorded."""
 
 from dataclasses import replace
 
@@ -11,7 +11,15 @@ from llama_supervisor.models.types import ModelFiles
 from llama_supervisor.plan.estimate import HOST, MIB
 from llama_supervisor.plan.fit_params import estimate_models, read_estimate
 from tests.supervisor.plan.test_size import engine, layout, number, plans
-from tests.supervisor.support import GIB, GPU, OPTIONS, model, resolved_engine, settings
+from tests.supervisor.support import (
+    GIB,
+    GPU,
+    OPTIONS,
+    model,
+    resolved_engine,
+    settings,
+    small_model,
+)
 
 # Each answer is for 65,536 tokens, first in one slot and then in four.
 LLAMA_ON_ONE_GPU = (
@@ -35,6 +43,22 @@ def estimated(answers, arguments="", gpus="", main=None, **companions):
     main = main or model()
     estimate = read_estimate(main, *answers, 65_536, 512 if gpus else 256)
     return replace(engine(main, arguments, gpus, **companions), estimates=(estimate,))
+
+
+def test_a_recorded_gpu_plan_matches_what_the_tool_says_of_that_layout():
+    """conda-forge's b9222 printed all of this for SmolLM2-135M on Mesa's software Vulkan device."""
+    device = "I   - Vulkan0 : llvmpipe (LLVM 15.0.6, 256 bits) (2048 MiB, 2048 MiB free)\n"
+    answers = (
+        "Vulkan0 136 1440 196 \nHost 28 0 130 \n",
+        "Vulkan0 136 1440 97 \nHost 28 0 34 \n",
+    )
+    [made] = plans(estimated(answers, "-c 2048", device, small_model()))
+    assert layout(made) == (8, 2048, False, None)
+    assert made.gpu_memory["Vulkan0"] <= 2048 * MIB
+    [made] = plans(estimated(answers, "-c 32768 -np 16", device, small_model()))
+    parts = made.memory_parts["Vulkan0"]  # Asked about these flags, it printed "136 720 97".
+    planned = [parts[name] // MIB for name in ("weights", "KV cache", "compute buffers")]
+    assert planned == [136, 720, 97]
 
 
 def test_two_answers_tell_a_slots_cost_from_a_tokens():

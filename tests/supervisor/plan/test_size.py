@@ -160,7 +160,7 @@ def test_a_stretched_context_is_left_to_the_engine():
 
 def test_a_draft_is_used_and_keeps_batches_small():
     made = plan(model(), "-c 4096", gib=64, draft=small_model())
-    assert made.slots == 4
+    assert (made.slots, made.saves_prompts) == (4, False)
     assert "draft-simple" in made.launch.argv
     assert "draft-simple" not in plan(model(), draft=model("dflash", size=1)).launch.argv
 
@@ -266,6 +266,9 @@ def test_engines_divide_the_cores(cores, arguments, expected):
         (small_model(), "--slot-prompt-similarity 0.5", False, False),
         (small_model(), "--cache-ram 0", False, False),
         (small_model(), "--no-cache-prompt", False, True),
+        (small_model(), "--swa-full", False, True),
+        (small_model(), "--spec-type draft-mtp", False, True),
+        (small_model(), "--spec-type ngram-simple", True, True),
         (encoder(), "", False, False),
     ],
 )

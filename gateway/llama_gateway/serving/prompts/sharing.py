@@ -9,7 +9,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 
 from llama_gateway.scheduling.grant import Grant
@@ -32,6 +32,8 @@ _MOST_MISSES = 3  # After this many restores in a row that did not help, copying
 _IRRELEVANT = {"--host", "--alias", "--api-key", "--threads", "--threads-http", "--cache-ram"}
 _IRRELEVANT |= {"--parallel", "--batch-size", "--ctx-size", "--ctx-checkpoints", "--fit-target"}
 _IRRELEVANT |= {"--no-warmup", "--fit"}
+
+Vacate = Callable[[int], list[int]]  # It names idle slots to empty, for this many tokens.
 
 
 @dataclass(slots=True)
@@ -75,7 +77,9 @@ class SharedPrompts:
     def stored(self, prompt: Prompt, replica: Replica) -> int:
         return self._store.best(_owner(replica), prompt.prefix)[1] if prompt.prefix else 0
 
-    async def prepare(self, prompt: Prompt, call: Call, grant: Grant, replica: Replica) -> int:
+    async def prepare(
+        self, prompt: Prompt, call: Call, grant: Grant, replica: Replica, vacate: Vacate
+    ) -> int:
         """Put as much of the prompt into its slot as pays, and return those tokens.
 
         The caller must later call `finish`.
@@ -100,7 +104,7 @@ class SharedPrompts:
             kept = max(cached, self._store.best(_owner(replica), held)[1])
             if self._is_worth_saving(shared_tokens(held, held) - kept, tokens, replica):
                 await self._save(held, tokens, call, grant, replica)
-        if entry and await self._restore(entry, call, grant, replica):
+        if entry and await self._restore(entry, call, grant, replica, vacate):
             prefill.expected = shared
             return shared
         return cached
@@ -143,42 +147,49 @@ class SharedPrompts:
         )
 
     def _size(self, tokens: int, replica: Replica) -> int:
-        """Before the first save, use the plan's figure where an excess would cost memory."""
         planned = replica.plan.engine.token_bytes if replica.plan.engine else 0
-        return tokens * (self._token_bytes or (planned if self._store.in_memory else 0))
+        return tokens * (self._token_bytes or planned)
 
     async def _save(
         self, prefix: Prefix, tokens: int, call: Call, grant: Grant, replica: Replica
     ) -> None:
-        owner, entry = _owner(replica), None
-        name = await self._store.make_room(self._size(tokens, replica))
+        owner, slot, kept = _owner(replica), grant.id_slot, False
+        if slot is None or not (name := await self._store.reserve(self._size(tokens, replica))):
+            return
         try:
-            if grant.id_slot is None:
-                return
-            answer = await slot_action(replica, call, grant.id_slot, "save", name)
-            if answer and "error" in answer:
-                self._pause("the engine could not save a slot, perhaps because the disk is full")
+            answer = await slot_action(replica, call, slot, "save", name) or {}
+            if error := answer.get("error"):
+                self._pause(
+                    f"the engine said {error.get('message')!r}, as it may if the disk is full"
+                )
             elif saved := count(answer, "n_saved"):
-                self._costs.save.add(count(answer and answer.get("timings"), "save_ms"), saved)
-                self._token_bytes = count(answer, "n_written") // saved
-                entry = await self._store.add(name, owner, prefix, saved)
-                self._metrics.of(self._metrics.prompt_saves, self._name).inc()
+                size = count(answer, "n_written")
+                self._costs.save.add(count(answer.get("timings"), "save_ms"), saved)
+                self._token_bytes = size // saved
+                if kept := await self._store.add(name, owner, prefix, saved, size):
+                    self._metrics.of(self._metrics.prompt_saves, self._name).inc()
         finally:
-            if entry is None:
+            if not kept:
                 await self._store.remove(name)
 
-    async def _restore(self, entry: Entry, call: Call, grant: Grant, replica: Replica) -> bool:
+    async def _restore(
+        self, entry: Entry, call: Call, grant: Grant, replica: Replica, vacate: Vacate
+    ) -> bool:
         if not await self._store.use(entry) or grant.id_slot is None:
             return False
         may_have_others = replica.adapters and not grant.slot_text
         if may_have_others and not await switch_adapters(replica, call, grant.id_slot):
             return False
-        answer = await slot_action(replica, call, grant.id_slot, "restore", entry.name)
-        if restored := count(answer, "n_restored"):
-            self._costs.restore.add(count(answer and answer.get("timings"), "restore_ms"), restored)
-        elif answer:
-            await self._store.remove(entry.name)
-        return bool(restored)
+        while answer := await slot_action(replica, call, grant.id_slot, "restore", entry.name):
+            if restored := count(answer, "n_restored"):
+                self._costs.restore.add(count(answer.get("timings"), "restore_ms"), restored)
+                return True
+            # In a shared cache, the engine empties idle slots for a prefill but not for a restore.
+            if not (replica.capacity.shared_tokens and (idle := vacate(entry.tokens))):
+                await self._store.remove(entry.name)
+                break
+            await asyncio.gather(*(slot_action(replica, call, slot, "erase", "") for slot in idle))
+        return False
 
     def _judge(self, prefill: _Prefill, reused: int) -> None:
         """A sliding-window or recurrent model prefills a restored prompt all over again."""

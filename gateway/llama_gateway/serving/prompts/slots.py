@@ -1,4 +1,4 @@
-"""Ask an engine to save a slot to a file, or to restore one."""
+"""Ask an engine to save a slot to a file, to restore one, or to erase one."""
 
 import asyncio
 from dataclasses import replace

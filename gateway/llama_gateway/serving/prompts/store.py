@@ -33,6 +33,7 @@ class PromptStore:
         self.room = budget.prompt_room if self.in_memory else on_disk
         self._folder = folder
         self._entries: dict[str, Entry] = {}  # The least recently used comes first.
+        self._writing: dict[str, int] = {}  # The bytes reserved for each file that is being saved.
 
     @property
     def size(self) -> int:
@@ -45,22 +46,23 @@ class PromptStore:
         entry = max(own, key=lambda e: (shared_tokens(e.prefix, prefix), -e.size), default=None)
         return entry, shared_tokens(entry.prefix, prefix) if entry else 0
 
-    async def make_room(self, size: int) -> str:
-        """Evict what is in the way of a new entry, and return a name for its file."""
-        while self._entries and (
-            self.size + size > self.room or len(self._entries) >= _MOST_ENTRIES
-        ):
-            await self.remove(next(iter(self._entries)))
-        return secrets.token_hex(16)
-
-    async def add(self, name: str, owner: Hashable, prefix: Prefix, tokens: int) -> Entry | None:
-        if stamp := await asyncio.to_thread(self._stamp, name):
-            await self.make_room(stamp[0])
-            self._entries[name] = entry = Entry(name, owner, prefix, tokens, *stamp)
-            if entry.size > self.room:
+    async def reserve(self, size: int) -> str | None:
+        """Make room for a file and return its name, which must then be added or removed."""
+        # An engine still writes a file that it was asked for by a request that has since left.
+        for name in await asyncio.to_thread(self._list):
+            if name not in self._entries and name not in self._writing:
                 await self.remove(name)
-            return entry
-        return None
+        name = secrets.token_hex(16)
+        return name if await self._make_room(name, size) else None
+
+    async def add(self, name: str, owner: Hashable, prefix: Prefix, tokens: int, size: int) -> bool:
+        """Keep a file if it fits and has the `size` that the engine believes it has written."""
+        stamp = await asyncio.to_thread(self._stamp, name)
+        if stamp and stamp[0] == size and await self._make_room(name, size):
+            del self._writing[name]
+            self._entries[name] = Entry(name, owner, prefix, tokens, *stamp)
+            return True
+        return False
 
     async def use(self, entry: Entry) -> bool:
         """Say whether its file is as it was saved. The engine would not notice changed values."""
@@ -73,8 +75,30 @@ class PromptStore:
 
     async def remove(self, name: str) -> None:
         self._entries.pop(name, None)
+        self._writing.pop(name, None)
         with suppress(OSError):
             await asyncio.to_thread((self._folder / name).unlink)
+
+    async def _make_room(self, name: str, size: int) -> bool:
+        """Evict the least recently used entries, unless even that would not be enough."""
+        if sum((self._writing | {name: size}).values()) > self.room:
+            return False
+        self._writing[name] = size
+        try:
+            while self._entries and (
+                self.size + sum(self._writing.values()) > self.room
+                or len(self._entries) + len(self._writing) > _MOST_ENTRIES
+            ):
+                await self.remove(next(iter(self._entries)))
+        except asyncio.CancelledError:
+            del self._writing[name]
+            raise
+        return True
+
+    def _list(self) -> list[str]:
+        with suppress(OSError):
+            return [path.name for path in self._folder.iterdir()]
+        return []
 
     def _stamp(self, name: str) -> tuple[int, int] | None:
         with suppress(OSError):

@@ -1,0 +1,98 @@
+"""Saved prompts and streams where the real engine's slots share a small cache."""
+
+import asyncio
+import os
+
+import pytest
+
+from llama_gateway.config import ModelSpec
+from llama_gateway.http.respond import Responder
+from llama_gateway.settings import Settings
+from tests.support.random_models import sliding_window_model
+from tests.support.registry import empty_gateway, until
+
+ONLY_CATS = {"logit_bias": [[" cat", 100]], "temperature": 0}  # Random tokens may not be UTF-8.
+SHARED = 256  # The tokens of each shared prefix.
+
+
+@pytest.fixture
+async def gateway():
+    no_window = ("--override-kv", "gemma3.attention.sliding_window=int:0")
+    flags = (*no_window, "-c", "1024", "-np", "4", "--kv-unified", "-t", "1")
+    spec = ModelSpec("main", is_default=True, arguments=(str(sliding_window_model()), *flags))
+    settings = Settings(engine=os.environ.get("LLAMA_GATEWAY_ENGINE"))
+    async with empty_gateway(settings) as (registry, client):
+        await registry.load([spec])
+        # This model is so quick that a slow disk could make a copy dearer than its prefill.
+        registry.default.prompts._costs.prefill.add = lambda *_: None
+        yield registry, client
+
+
+async def prefilled(client, *prompts, **more):
+    """Send the prompts together, and return the tokens that the engine computed for each."""
+
+    async def ask(prompt):
+        body = {"prompt": prompt, "max_tokens": 2} | ONLY_CATS | more
+        answer = await (await client.post("/v1/completions", json=body)).json()
+        return answer["timings"]["prompt_n"]
+
+    return await asyncio.gather(*map(ask, prompts))
+
+
+def questions(word, count=2):
+    return [f"{f' {word}' * SHARED} {number}" for number in range(count)]
+
+
+async def test_several_prefixes_are_each_computed_once_and_evicted_by_use(gateway):
+    registry, client = gateway
+    counts = await prefilled(client, *questions("river"), *questions("house"))
+    assert 2 * SHARED < sum(counts) < 2 * SHARED + 20
+    registry.store.room = room = registry.store.size * 5 // 4
+    assert sum(await prefilled(client, *questions("river", 3))) < 20
+    await prefilled(client, *questions("water", 4))  # It takes every slot, and evicts "house".
+    assert sum(each.stat().st_size for each in registry.prompt_folder.iterdir()) <= room
+    assert sum(await prefilled(client, *questions("river", 3))) < 20
+    assert len(list(registry.prompt_folder.iterdir())) == 2
+
+
+async def test_idle_slots_make_room_for_a_restore(gateway):
+    _, client = gateway
+    await prefilled(client, *questions("river"))
+    # These are too short to be saved, and they fill the cache.
+    await prefilled(client, *(f" {word}" * 250 for word in ("a", "I", "to", "of")))
+    assert sum(await prefilled(client, *questions("river", 3))) < 20
+
+
+async def test_a_full_disk_costs_only_prefills(gateway, caplog):
+    registry, client = gateway
+    reserve = registry.store.reserve
+
+    async def reserve_on_a_full_disk(size):
+        (registry.prompt_folder / (name := await reserve(size))).symlink_to("/dev/full")
+        return name
+
+    registry.store.reserve = reserve_on_a_full_disk
+    assert max(await prefilled(client, *questions("river"))) > SHARED
+    assert caplog.text.count("prompts are not copied") == 1
+    assert (registry.store.size, list(registry.prompt_folder.iterdir())) == (0, [])
+    assert registry.default.crashes.restarts == 0
+
+
+async def test_a_stream_is_watched_while_its_reader_has_stalled(gateway, monkeypatch):
+    registry, client = gateway
+    reading, write = asyncio.Event(), Responder._write
+
+    async def stalled_write(responder, data):
+        await reading.wait()
+        await write(responder, data)
+
+    monkeypatch.setattr(Responder, "_write", stalled_write)
+    body = {"prompt": "Hi", "stream": True} | ONLY_CATS
+    async with client.post("/v1/completions", json=body) as response:
+        [grant] = registry.default.queue.scheduler.running
+        first = grant.reserved
+        await until(lambda: grant.reserved > first)
+        assert grant.generated < first
+        reading.set()
+        assert b" cat" in await response.content.readline()
+    await until(lambda: not registry.default.queue.scheduler.running)
