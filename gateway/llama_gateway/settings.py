@@ -93,8 +93,8 @@ class Settings:
     memory: int | Fraction | None = _setting(  # noqa: RUF009 (both types are immutable)
         None,
         _memory,
-        "What the gateway and its engines may [use together](engine.md#memory), such as `6GiB`, "
-        "`6G` or `80%`.",
+        "What the gateway and its engines may [use together](memory.md#the-budget), such as "
+        "`6GiB`, `6G` or `80%`.",
         "the cgroup's limit",
     )
     deadline: float | None = _setting(
