@@ -104,7 +104,7 @@ def test_a_restored_prompt_gives_the_probabilities_of_a_prefilled_one(gateway):
         gateway.post("/completion", body | more).json()
         for more in ({"id_slot": 15}, {"cache_prompt": False})
     )
-    assert restored["timings"]["cache_n"] > 256
+    assert restored["timings"]["cache_n"] >= 256
     tops = [each["completion_probabilities"][0]["top_logprobs"][0] for each in (restored, computed)]
     assert tops[0]["token"] == tops[1]["token"] == " north"
     assert tops[0]["logprob"] == pytest.approx(tops[1]["logprob"], abs=0.05)

@@ -158,12 +158,10 @@ class SharedPrompts:
             return
         try:
             answer = await slot_action(replica, call, slot, "save", name) or {}
-            if error := answer.get("error"):
-                self._pause(
-                    f"the engine said {error.get('message')!r}, as it may if the disk is full"
-                )
-            elif saved := count(answer, "n_saved"):
-                size = count(answer, "n_written")
+            saved, size = count(answer, "n_saved"), count(answer, "n_written")
+            if "error" in answer or (saved and not size):  # Older engines report no error.
+                self._pause("the engine could not save a slot, perhaps because the disk is full")
+            elif saved:
                 self._costs.save.add(count(answer.get("timings"), "save_ms"), saved)
                 self._token_bytes = size // saved
                 if kept := await self._store.add(name, owner, prefix, saved, size):
