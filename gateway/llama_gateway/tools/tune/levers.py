@@ -31,6 +31,8 @@ class Defaults:
     slots: int
     context: int  # for one request
     cpus: int
+    repacks: bool = True  # whether the engine copies some weights into another layout
+    vnni: bool = False  # whether the processor has AVX-512 VNNI
 
     @property
     def shared(self) -> bool:
@@ -98,8 +100,9 @@ def _change(lever: str, label: str, promise: float, **settings: object) -> Chang
 
 
 def _repacking(defaults: Defaults) -> Iterator[Change]:
-    """Only weights on the CPU are repacked. With AVX-512, Q4_K prefills faster without it."""
-    yield _change("repacking", "no repacking", 0.01 if defaults.gpu else 0.25, NO_REPACK="true")
+    """With AVX-512 VNNI, Q4_K prefills faster without repacking. With AVX2 it is about even."""
+    promise = 0.01 if defaults.gpu or not defaults.repacks else 0.25 if defaults.vnni else 0.05
+    yield _change("repacking", "no repacking", promise, NO_REPACK="true")
 
 
 def _slots(user: EngineFlags, defaults: Defaults, callers: int) -> Iterator[Change]:

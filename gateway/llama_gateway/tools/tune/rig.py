@@ -15,6 +15,7 @@ from llama_gateway.tools.tune.sample import Goals, Pair, Sample, sample_of
 from llama_gateway.tools.tune.traffic import Traffic
 from llama_gateway.tools.tune.turns import Run, send_all
 from llama_supervisor.flags.read import read_flags
+from llama_supervisor.machine import cpu_flags
 from llama_supervisor.plan.types import ResolvedEngine
 
 _LEAST_SECONDS = 3  # Shorter samples get more requests.
@@ -50,7 +51,9 @@ class Rig:
         slots = max(1, flags.number("--parallel") or 1)
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         context = (flags.number("--ctx-size") or 0) // slots
-        self._defaults = defaults = Defaults(flags, slots, context, cpus or 1)
+        repacks = any(estimate.repacked for estimate in self._engine.estimates)
+        vnni = "avx512_vnni" in cpu_flags()
+        self._defaults = defaults = Defaults(flags, slots, context, cpus or 1, repacks, vnni)
         async with self._gateways([{}], math.inf) as ([child], [props]):
             used = child.memory()
         if not self._shortened({}):  # The engine may have had the last word.
@@ -118,7 +121,8 @@ class Rig:
                 child.pause()
             for child in children:  # Busy engines that share cores slow each other many times.
                 child.resume()
-                await send_all(child, [self._traffic.warm_up], 1)
+                # Each slot prefills what all requests begin with, but only once in its life.
+                await send_all(child, [self._traffic.warm_up] * callers, callers)
                 child.pause()
             runs = [Run(child, bodies, callers) for child in children]
             for run in runs:

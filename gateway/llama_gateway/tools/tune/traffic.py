@@ -33,7 +33,7 @@ PRESETS = {
 @dataclass(frozen=True)
 class Traffic:
     bodies: Iterator[Body]  # without end
-    warm_up: Body  # sent once to each new engine, and not timed
+    warm_up: Body  # sent by every caller to each new engine, and not timed
     tokens: int | None  # a generous guess at the longest request with its answer, if it is bounded
     distinct: int = sys.maxsize  # how many requests come before they repeat
 
@@ -79,9 +79,12 @@ def _generates(body: Body) -> bool:
 
 
 def _warm_up(bodies: Sequence[Body]) -> Body:
-    """A system prompt that all requests share would be cached in production, so it is here too."""
+    """What all chats begin with would be cached in production, so it is here too.
+
+    That is their system prompt, or else the one that the chat template adds.
+    """
     systems = [_system_prompt(body) for body in bodies]
-    if systems[0] and systems.count(systems[0]) == len(systems):
+    if "messages" in bodies[0] and systems.count(systems[0]) == len(systems):
         return _greeting(systems[0]) | {k: v for k, v in bodies[0].items() if k == "tools"}
     return {"prompt": "Hello", "max_tokens": 2} if _generates(bodies[0]) else bodies[0]
 

@@ -60,7 +60,7 @@ def family_with_a_paused_engine(process):
 
 def test_ctrl_c_prints_the_best_so_far_and_leaves_no_engine(tmp_path):
     with tuning(tmp_path, BODY) as process:
-        assert any("no repacking, pair 1" in line for line in process.stderr)
+        assert any(", pair 1" in line for line in process.stderr)
         family = wait_for(lambda: family_with_a_paused_engine(process), "the second pair")
         process.send_signal(signal.SIGINT)
         output, errors = process.communicate(timeout=60)

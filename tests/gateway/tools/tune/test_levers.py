@@ -33,6 +33,14 @@ def test_every_lever_is_tried_and_quality_is_kept_unless_asked():
     assert names(tried(lossy=True)[0]) - names(changes) == {"CACHE_TYPE_K", "CACHE_TYPE_V"}
 
 
+@pytest.mark.parametrize(("repacks", "vnni"), [(True, True), (True, False), (False, True)])
+def test_repacking_is_tried_first_only_where_it_is_known_to_matter(repacks, vnni):
+    defaults = Defaults(read_flags(OPTIONS, CHOSEN.split(), {}), 4, 4096, 8, repacks, vnni)
+    changes, _ = candidates(read_flags(OPTIONS, [], {}), defaults, 4)
+    first = max(changes, key=lambda change: change.promise)
+    assert (first.lever == "repacking") == (repacks and vnni)
+
+
 def test_every_layout_leaves_a_request_its_context():
     layouts = [dict(change.settings) for change in tried()[0] if change.lever == "slots"]
     assert {each["KV_UNIFIED"] for each in layouts} == {"true", "false"}

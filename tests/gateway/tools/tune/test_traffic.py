@@ -15,6 +15,8 @@ def test_only_a_system_prompt_that_all_share_is_warmed_up():
         own_traffic([chat("a"), chat("a")], stream=False).warm_up["messages"][0]["content"] == "a"
     )
     assert "messages" not in own_traffic([chat("a"), chat("b")], stream=False).warm_up
+    plain = {"messages": [{"role": "user", "content": "?"}]}
+    assert len(own_traffic([plain, plain], stream=False).warm_up["messages"]) == 1
 
 
 def test_goals_stream_what_can_be_streamed():
