@@ -51,7 +51,8 @@ class Shape:
 
 
 SHAPES = {
-    "1.7b-16-callers": Shape(callers=16, words=40, tokens=32),
+    # In the first wave, each new slot also prefills the chat template's own system prompt.
+    "1.7b-16-callers": Shape(callers=16, words=40, tokens=32, waves=2),
     "1.7b-rag": Shape(callers=4, words=400, tokens=16),
     "1.7b-one-caller": Shape(callers=1, words=40, tokens=48, waves=4),
     "1.7b-shared-prompt": Shape(callers=12, words=12, tokens=24, shared_words=600),

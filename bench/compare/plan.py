@@ -45,7 +45,7 @@ def _documents_in(slots: int) -> Workload:
 
 
 WORKLOADS = {
-    "1.7b-16-callers": _headline("1.7b-16-callers", 27),
+    "1.7b-16-callers": _headline("1.7b-16-callers", 54),
     "1.7b-rag": _headline("1.7b-rag", 33),
     "1.7b-one-caller": _headline("1.7b-one-caller", 13),
     "1.7b-shared-prompt": _headline("1.7b-shared-prompt", 35),
