@@ -56,6 +56,7 @@ HELP = "----- common params -----\n\n" + "".join(
         ("-lm,   --load-mode MODE",),
         ("--temp, --temperature N",),
         ("--no-host",),
+        ("--swa-full",),
         ("--jinja, --no-jinja", "", "LLAMA_ARG_JINJA"),
         ("--context-shift, --no-context-shift",),
         ("--chat-template JINJA_TEMPLATE", BUILT_IN, "LLAMA_ARG_CHAT_TEMPLATE"),

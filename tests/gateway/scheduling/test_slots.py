@@ -27,6 +27,7 @@ def test_requests_are_placed_in_adjacent_slots_unless_another_holds_their_prompt
         desk.finish(each)
     again = desk.add("z" * 100 + " And then?")
     assert (again.id_slot, again.slot_text) == (2, "z" * 100)
+    desk.finish(again)  # Adapters take turns.
     adapted = desk.add("y" * 100, demand={"adapter": "[{'id': 0}]"})
     assert (adapted.id_slot, adapted.slot_text) == (0, "")
 
