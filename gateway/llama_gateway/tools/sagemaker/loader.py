@@ -81,6 +81,8 @@ class Loader:
                     # The container finishes a busy one's requests before it answers.
                     await self._unload(min(self._loaded, key=lambda each: each in self._callers))
                 async with answer:
+                    if answer.status == 404:
+                        raise ContainerError(404, self._not_found(folder))
                     if answer.status != 409:
                         await errors.check(answer)
                 self._loaded[name] = None
@@ -93,6 +95,12 @@ class Loader:
             return await self._session.post(self.url, json={"model_name": name, "url": str(folder)})
         query = {"name": name, "src": str(folder), "preload": "true", "pin": "false"}
         return await self._session.post(self.url, params=query)
+
+    def _not_found(self, folder: Path) -> str:
+        """SageMaker would have set the container up, but here that is left to the user."""
+        message = f"POST {self.url} found nothing. The container must see {folder} at that path"
+        is_models = self.url.endswith("/models")
+        return f"{message}, and have SAGEMAKER_MULTI_MODEL=true." if is_models else f"{message}."
 
     async def _unload(self, name: str) -> None:
         self._loaded.pop(name, None)

@@ -117,6 +117,13 @@ async def test_a_model_that_cannot_be_loaded_says_why(start, prefix, target, kin
     assert not [*prefix.glob(".*"), *prefix.glob("escaped")]
 
 
+async def test_a_container_that_lacks_the_mode_is_told_its_setting(aiohttp_server, prefix):
+    target = str((await aiohttp_server(web.Application())).make_url("/"))
+    runtime = await aiohttp_server(runtime_app(target, hosting=Hosting(prefix)))
+    error = await refusal(str(runtime.make_url("")), TargetModel="a")
+    assert f"see {prefix}/a at that path, and have SAGEMAKER_MULTI_MODEL=true" in str(error)
+
+
 @BOTH_CALLS
 async def test_only_declared_components_exist(start, prefix, operation):
     container, url = await start(Hosting(adapters={"a": prefix / "a"}))
