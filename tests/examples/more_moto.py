@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from moto.core.responses import ActionResult
 from moto.sagemaker.exceptions import ValidationError
-from moto.sagemaker.models import SageMakerModelBackend
+from moto.sagemaker.models import FakeEndpointConfig, SageMakerModelBackend
 from moto.sagemaker.responses import SageMakerResponse
 
 
@@ -18,6 +18,8 @@ def add_missing_operations(monkeypatch):
         validate(backend, [each for each in variants if "ModelName" in each])
 
     monkeypatch.setattr(SageMakerModelBackend, validate.__name__, validate_unless_for_components)
+    # moto's list of instance types is old. A dry run checks them against botocore's.
+    monkeypatch.setattr(FakeEndpointConfig, "validate_instance_type", lambda *_: None)
 
     def operation(function):
         monkeypatch.setattr(SageMakerResponse, function.__name__, function, raising=False)

@@ -1,5 +1,7 @@
 import json
 import re
+import shlex
+from pathlib import Path
 
 import pytest
 from botocore import xform_name
@@ -166,6 +168,21 @@ def test_a_failed_update_is_reported_and_the_old_version_stays(aws, capsys):
     assert serving() == ("owner/repo:Q4_K_M", 1)
     deploy.main(["--delete"])
     assert everything() == []
+
+
+def test_the_manuals_commands_deploy_update_and_delete(dry_run, capsys):
+    def commands(page):
+        text = (Path(__file__).parents[2] / "docs/how-to" / page).read_text().replace("\\\n", "")
+        text = text.replace("$REPOSITORY:cpu", BASICS[1]).replace("$ROLE", BASICS[3])
+        return map(shlex.split, re.findall(r"(?m)^python examples/sagemaker/deploy.py (.*)", text))
+
+    create, delete = commands("deploy-to-sagemaker.md")
+    [update] = commands("roll-out-a-model.md")
+    for arguments, made in [(create, 3), (update, 3), (delete, 0)]:
+        dry_run(*arguments)
+        deploy.main(arguments)
+        assert len(everything()) == made
+        capsys.readouterr()
 
 
 def test_an_update_of_nothing_makes_nothing():
