@@ -264,7 +264,6 @@ async def test_a_call_that_was_cut_can_stay_in_the_history():
         (CHAT, {"penalty_alpha": "0.6"}, "penalty_alpha"),
         (CHAT, {"continue_final_message": True}, "continue_final_message"),
         (TEXT, {"return_full_text": True}, "return_full_text"),
-        ("/v1/responses", {"messages": [HI]}, "messages"),
         ("/v1/messages", {"messages": [{"role": "user", "text": "Hi"}]}, "messages[0].content"),
     ],
 )

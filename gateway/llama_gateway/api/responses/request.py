@@ -155,7 +155,6 @@ _NEVER_CUT = harmless("An input that is too long gets a 400, and is never shorte
 FIELDS: dict[str, Rule[ChatBuilder]] = {
     **dict.fromkeys(["previous_response_id", "conversation"], refused(_NOT_STORED)),
     "prompt": refused("No prompts are stored here. Send the text in 'instructions'."),
-    "messages": refused("Send the conversation in 'input'."),
     "moderation": refused("No moderation model runs here. Leave this out."),
     **dict.fromkeys(["n", "n_cmpl"], rules.ONE_ANSWER),
     "instructions": Rule("The start of the system message.", _instructions),
