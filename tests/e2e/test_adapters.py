@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import tarfile
@@ -55,6 +56,24 @@ def test_each_caller_gets_its_own_adapter_under_mixed_traffic(gateway):
         answers = list(pool.map(lambda name: gateway.post(CHAT, chat(name)), names))
     for name, answer in zip(names, answers, strict=True):
         assert (text_of(answer), answer.json()["model"]) == (BEGINS[name], name)
+
+
+def test_a_rare_adapter_waits_for_one_turn_of_a_busy_one(gateway):
+    def served():
+        return re.findall(r'"adapter":"(\w+)"', gateway.log[start:])
+
+    blocker = gateway.send("POST", CHAT, chat(max_tokens=400, ignore_eos=True, stream=True))
+    stream, waiting = blocker.getresponse(), []
+    for name in ["pirate"] * 6 + ["robot"]:
+        waiting.append(gateway.send("POST", CHAT, chat(name, max_tokens=1)))
+        wait_for(lambda: gateway.metric("llama_gateway_queue_depth") == len(waiting), "it to wait")
+    start = len(gateway.log)
+    stream.close()
+    blocker.close()
+    wait_for(lambda: len(served()) == len(waiting), "their answers")
+    for connection in waiting:
+        connection.close()
+    assert served().index("robot") == 4  # A turn fills the two slots twice.
 
 
 def test_a_slot_reuses_a_prompt_only_under_the_same_adapter(gateway):

@@ -80,6 +80,9 @@ def _fault(file: Path, base: Model | None) -> str | None:
     shapes = tensor_shapes(base.path)
     matrices = (name for name in header.shapes if not name.endswith("_norm.weight"))
     for name in dict.fromkeys(each.rpartition(".")[0] for each in matrices):
+        if name == "output.weight" and name not in shapes:
+            cause = f"that adapts lm_head, and {base.name} uses its embeddings in that place"
+            return f"{cause}. Train it without lm_head, or merge it into an untied model"
         if name not in shapes:
             return f"that adapts {name}, which {base.name} lacks. {remedy}"
         if not _fits(name, header.shapes, shapes[name]):

@@ -102,6 +102,8 @@ def test_an_adapter_of_another_model_is_refused(tmp_path, base):
     assert "architecture is mamba" in refusal(folder, write_base(tmp_path, architecture="mamba"))
     file = resolve_lora(folder, base)
     assert "adapts a llama model" in refusal(file, write_base(tmp_path, architecture="qwen3"))
+    tied = write_base(tmp_path, "GemmaForCausalLM", architecture="llama")
+    assert "without lm_head" in refusal(file, tied)
     assert "lacks" in refusal(FOLDER / "pirate", base)
     assert "not a LoRA adapter" in refusal(base.path, base)
 
