@@ -2,13 +2,15 @@
 
 import gzip
 import json
+import subprocess
 
 import openai
 import pytest
 
 from llama_gateway.api.body import multipart
-from tests.support.gateway import running_gateway
+from tests.support.gateway import COMMAND, clean_environ, running_gateway
 from tests.support.real_models import chat_model
+from tests.support.sagemaker import DUMMY_AWS, local_runtime
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 CHAT = {"messages": QUESTION, "max_tokens": 7, "temperature": 0}
@@ -214,6 +216,21 @@ def test_inputs_are_answered_as_tgi_does(customised):
     records = [json.loads(event.removeprefix(b"data:")) for event in events]
     text = "".join(each["token"]["text"] for each in records if not each["token"]["special"])
     assert text == records[-1]["generated_text"] == ANSWER.removesuffix(".")
+
+
+def test_the_batch_command_fills_an_endpoint_s_slots(gateway, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    records = [CHAT, {"messages": []}, *({"url": "/tokenize", "body": {"content": "a"}},) * 4]
+    source.write_text("".join(json.dumps(each) + "\r\n" for each in records), "utf-16")
+    with local_runtime(gateway.url) as url:
+        command = [COMMAND, "batch", source, "-o", output, "--endpoint", "e", "--endpoint-url", url]
+        done = subprocess.run(
+            command, env=clean_environ(**DUMMY_AWS), capture_output=True, text=True, check=False
+        )
+    assert "3 at a time" in done.stderr
+    assert (done.returncode, done.stdout.splitlines()[0]) == (1, "5 of 6 records are answered.")
+    chat, broken, *_ = map(json.loads, output.read_text().splitlines())
+    assert (said(chat), broken["error"]["param"]) == (ANSWER, "messages")
 
 
 def test_a_batch_gets_a_line_for_each_record(gateway):

@@ -12,6 +12,7 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from PIL import Image
 
+from tests.gateway.tools.batch.stand_in import read_lines, start
 from tests.support.cutting_engine import gateway_with_cuts
 from tests.support.gateway import TWO_THREADS
 from tests.support.pdfs import form, scanned
@@ -76,6 +77,18 @@ def test_a_chosen_page_of_an_uploaded_pdf_is_read(gateway):
     body, content_type = form(image=scan, pages="2", dpi="72", max_tokens="16")
     (result,) = gateway.post("/invocations", body, {"Content-Type": content_type}).json()["results"]
     assert [(page["page"], "4821" in page["text"]) for page in result["pages"]] == [(2, True)]
+
+
+def test_the_batch_command_reads_a_folder(gateway, tmp_path):
+    (scans := tmp_path / "scans").mkdir()
+    (scans / "a.pdf").write_bytes(scanned(sign("INVOICE 4821")))
+    (scans / "b.png").write_bytes(b"")
+    options = "--url", gateway.url, "--dpi", "72", "--max-tokens", "16"
+    with start(scans, tmp_path / "text.jsonl", *options) as process:
+        assert "1 of 2 pages are answered" in process.stdout.read()
+    invoice, empty = read_lines(tmp_path / "text.jsonl")
+    assert (invoice["file"], invoice["page"], "4821" in invoice["text"]) == ("a.pdf", 1, True)
+    assert (empty["file"], "error" in empty) == ("b.png", True)
 
 
 def test_chat_reads_an_image_that_the_gateway_fetched(gateway, folder_url, tmp_path):

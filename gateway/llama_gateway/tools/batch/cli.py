@@ -9,8 +9,8 @@ import asyncio
 import logging
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
-from itertools import chain
+from contextlib import ExitStack
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,14 @@ from llama_gateway.tools.batch.requests import Requests
 from llama_gateway.tools.batch.results import Results, open_results
 from llama_gateway.tools.batch.scans import Scans, is_scan
 from llama_gateway.tools.batch.sender import Sender
+from llama_gateway.tools.batch.slots import USUAL_SLOTS, count_slots
 from llama_gateway.tools.batch.source import Record, Source
+from llama_gateway.tools.batch.window import Window
 from llama_gateway.tools.load.output import count, positive
 from llama_supervisor.errors import StartupError
 
 log = logging.getLogger(__name__)
 
-_USUAL_SLOTS = 4
-_FIRST_CALL_SECONDS = 30
 _OCR_OPTIONS = ("prompt", "max_tokens", "dpi")
 
 
@@ -59,48 +59,35 @@ def main(argv: Sequence[str]) -> int:
 
 
 async def _run(options: argparse.Namespace, source: Source, results: Results, tally: Tally) -> None:
-    waiting = results.waiting()
-
-    async def work() -> None:
-        for number, (digest, data) in waiting:
+    async def work(records: Iterator[tuple[int, Record]]) -> None:
+        for number, (digest, data) in records:
             line = source.label(data) | await sender.send(data)
             results.add(number, digest, line)
             tally.count(number, line)
 
+    waiting, left = results.waiting(), results.total - results.kept
     async with remote.connect(options) as server:
-        slots = await _count_slots(server, options.patience)
-        # One request more than there are slots waits in the gateway, ready for the next free one.
-        at_once = min(options.concurrency or slots + 1, results.total - results.kept)
-        sender = Sender(server, source, at_once, options.patience)
-        left = f"{results.total - results.kept:,} {source.unit}"
-        log.info("Sending %s to %s, %d at a time.", left, server.name, at_once)
-        workers = [asyncio.create_task(work()) for _ in range(at_once)]
-        tasks = [*workers, asyncio.create_task(tally.show_progress(sender))]
+        slots = await count_slots(server, options.model, options.patience)
+        sender = Sender(server, source, options.patience)
+        tasks = [asyncio.create_task(tally.show_progress(sender))]
         try:
+            if not (slots or options.concurrency):
+                await work(islice(waiting, 1))  # This loads the model, which then has slots.
+                slots = await count_slots(server, options.model, options.patience) or USUAL_SLOTS
+            # One request more than there are slots waits in the gateway, for the next free one.
+            at_once = min(options.concurrency or slots + 1, left)
+            sender.window = Window(at_once)
+            log.info(
+                "Sending %s %s to %s, %d at a time.", f"{left:,}", source.unit, server.name, at_once
+            )
+            workers = [asyncio.create_task(work(waiting)) for _ in range(at_once)]
+            tasks += workers
             await asyncio.gather(*workers)
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             print(*tally.summary(sender.retries), sep="\n", flush=True)
-
-
-async def _count_slots(server: remote.Remote, patience: float) -> int:
-    """This is the first call, so a wrong address fails at once. A loading gateway is awaited."""
-    for second in range(int(patience) + 1):
-        try:
-            async with asyncio.timeout(_FIRST_CALL_SECONDS):
-                answer = await server.get("/execution-parameters")
-        except TimeoutError:
-            break
-        if answer.status != 503:
-            with suppress(ValueError, KeyError, TypeError):
-                return max(1, int(orjson.loads(answer.body)["MaxConcurrentTransforms"]))
-            break
-        if not second:
-            log.info("Waiting for %s, which is not ready yet.", server.name)
-        await asyncio.sleep(1)
-    return _USUAL_SLOTS
 
 
 def _open_source(options: argparse.Namespace, stack: ExitStack) -> Source:

@@ -31,12 +31,12 @@ _STATUS_OF_TYPE = {
 
 
 class Sender:
-    def __init__(self, remote: Remote, source: Source, at_once: int, patience: float) -> None:
+    def __init__(self, remote: Remote, source: Source, patience: float) -> None:
+        self.window = Window(1)
         self.retries = 0
         self.waiting_for = ""  # This says why records are held up, while they are.
         self._remote = remote
         self._source = source
-        self._window = Window(at_once)
         self._patience = patience
         self._last_result = 0.0
 
@@ -48,13 +48,13 @@ class Sender:
             return _failure(f"Cannot read {error.filename}: {error.strerror}.")
         faults, refused_since = 0, 0.0
         for tried in count():
-            async with self._window.turn() as size:
+            async with self.window.turn() as size:
                 answer = await self._call(body, content_type)
                 status, line = self._read(answer)
                 if status == 504:
-                    self._window.timed_out(size)
+                    self.window.timed_out(size)
                 elif status == 200:
-                    self._window.succeeded()
+                    self.window.succeeded()
             # A timeout counts against a record only if it had the server to itself.
             faults += status in _FAULTS and (status != 504 or size == 1)
             if status in _BUSY:

@@ -19,7 +19,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        self._reply(200, {"MaxConcurrentTransforms": 3})
+        self._reply(200, {"state": "healthy", "models": self.server.models()})
 
     def do_POST(self):
         length = int(self.headers["Content-Length"])
@@ -50,6 +50,7 @@ def running_stand_in():
     """`answer` gives a body's status and JSON. A status of None drops the connection."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.answer, server.bodies = echo, []
+        server.models = lambda: [{"name": "main", "model": "m", "slots": 3}]
         server.url = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:

@@ -177,6 +177,21 @@ def test_a_server_that_serves_nothing_stops_the_run(run, server, output, status,
     assert output.read_bytes() == b""
 
 
+@pytest.mark.parametrize(
+    ("arguments", "at_once"), [([], 7), (["--model", "small"], 3), (["--model", "later"], 10)]
+)
+def test_the_chosen_model_s_slots_are_filled(run, server, output, caplog, arguments, at_once):
+    def models():
+        slots = {"small": 2, "wide": 6, "later": 9 if server.bodies else 0}
+        return [{"name": name, "model": "", "slots": count} for name, count in slots.items()]
+
+    server.models = models
+    with caplog.at_level("INFO"):
+        assert run(list("abcdefghijkl"), *arguments) == 0
+    assert f", {at_once} at a time" in caplog.text
+    assert texts(output) == list("ABCDEFGHIJKL")
+
+
 def test_a_wrong_address_fails_at_once(run):
     with pytest.raises(StartupError, match="Nothing answers"):
         run(["a"], "--url", f"http://127.0.0.1:{free_port()}")
