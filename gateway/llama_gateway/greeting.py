@@ -14,12 +14,15 @@ from llama_gateway.telemetry.terminal import show_status
 log = logging.getLogger(__name__)
 
 
-async def show_loading(registry: Registry, began: float) -> None:
-    """Count seconds on a terminal, until cancelled. Before that, the loading child draws there."""
+async def show_loading(registry: Registry) -> None:
+    """Count the seconds of loading on a terminal, until cancelled."""
+    show_status("Starting...")
     try:
+        while not registry.models:  # Meanwhile, the loading child draws its bars.
+            await asyncio.sleep(0.25)
+        began = time.monotonic()
         while True:
-            if registry.models:
-                show_status(f"Loading the model... {time.monotonic() - began:.0f} s")
+            show_status(f"Loading the model... {time.monotonic() - began:.0f} s")
             await asyncio.sleep(0.25)
     finally:
         show_status()

@@ -73,7 +73,7 @@ async def _serve(
     background: list[asyncio.Task[Any]] = [signalled, closed, loading]
     if is_calm():
         Child.quiet = True
-        counter = asyncio.create_task(greeting.show_loading(registry, began))
+        counter = asyncio.create_task(greeting.show_loading(registry))
         loading.add_done_callback(lambda _: counter.cancel())
     # Importing aiohttp takes as long as loading a small model, so the two run side by side.
     await asyncio.to_thread(import_module, "llama_gateway.http.app")
