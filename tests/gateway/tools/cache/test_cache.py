@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants, hf_hub_download, scan_cache_dir
@@ -12,11 +13,13 @@ from llama_gateway.tools.cache import cli
 from llama_supervisor.binary.find import find_engine
 from llama_supervisor.binary.install import installed_prefix
 from llama_supervisor.errors import StartupError
+from llama_supervisor.models.convert import convert_adapter
+from llama_supervisor.models.files import load_model
 from tests.compat import caches
 from tests.compat.record import CACHE
 from tests.support.gateway import clean_environ, running_gateway
 from tests.support.model_stores import running_hub
-from tests.support.real_models import embedding_model
+from tests.support.real_models import chat_model, embedding_model
 
 FETCH = """if True:
     import sys
@@ -120,6 +123,28 @@ def test_a_cache_of_the_first_release(cache, tmp_path, engine, small_sources):
     assert not list(tmp_path.glob("huggingface/hub/*"))
     with pytest.raises(StartupError, match="Did you mean conda-"):
         cache("prune", installed_prefix().name[:-1])
+
+
+@pytest.fixture
+def base():
+    return load_model(chat_model(), "chat")
+
+
+def test_an_adapter_s_conversion_is_kept_for_its_process(base, cache):
+    converted = convert_adapter(Path(__file__).parents[3] / "data/adapters/pirate", base)
+    cache("prune")
+    assert states(cache) == {converted.name: "in use"}
+
+
+def test_another_process_s_descriptors_are_not_taken_for_ours(cache, tmp_path):
+    (folder := tmp_path / "llama-gateway/s3/a").mkdir(parents=True)
+    with (
+        (folder / "m.gguf").open("w") as ours,
+        subprocess.Popen(
+            ["sh", "-c", "read line", f"/dev/fd/{ours.fileno()}"], stdin=subprocess.PIPE
+        ),
+    ):
+        assert states(cache) == {"s3:m.gguf": "unused"}
 
 
 def test_links_and_strange_folders_are_not_followed(cache, tmp_path):
