@@ -85,7 +85,9 @@ def test_the_batch_command_reads_a_folder(gateway, tmp_path):
     (scans / "b.png").write_bytes(b"")
     options = "--url", gateway.url, "--dpi", "72", "--max-tokens", "16"
     with start(scans, tmp_path / "text.jsonl", *options) as process:
-        assert "1 of 2 pages are answered" in process.stdout.read()
+        summary = process.stdout.read()
+    assert "1 of 2 pages are answered" in summary
+    assert "'b.png', page 1: This is not an image" in summary
     invoice, empty = read_lines(tmp_path / "text.jsonl")
     assert (invoice["file"], invoice["page"], "4821" in invoice["text"]) == ("a.pdf", 1, True)
     assert (empty["file"], "error" in empty) == ("b.png", True)

@@ -27,7 +27,7 @@ class Tally:
         self._began = time.monotonic()
         self._cut = 0
         self._tokens: Counter[str] = Counter()
-        self._errors: dict[str, tuple[int, int]] = {}  # Each has its count and its first record.
+        self._errors: dict[str, tuple[int, str]] = {}  # Each has its count and one of its records.
 
     @property
     def done(self) -> int:
@@ -38,8 +38,9 @@ class Tally:
             self.failed += 1
             message = message_of(line)
             if message in self._errors or len(self._errors) < _MESSAGES:
-                times, first = self._errors.get(message, (0, number))
-                self._errors[message] = times + 1, min(first, number)
+                name = f"{line['file']!r}, page {line['page']}" if self._unit == "pages" else ""
+                times, first = self._errors.get(message, (0, name or f"record {number}"))
+                self._errors[message] = times + 1, first
             return
         self.answered += 1
         match line:
@@ -69,7 +70,7 @@ class Tally:
             yield f'Failed: {self.failed:,}. Their lines have an "error". The first errors were:'
             for message, (times, first) in self._errors.items():
                 more = f" and {times - 1:,} more" if times > 1 else ""
-                yield f"  record {first}{more}: {message}"
+                yield f"  {first}{more}: {message}"
         if kept + self.answered < total:
             yield "Run the same command again to send what is missing or has failed."
 
