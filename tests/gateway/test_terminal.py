@@ -1,5 +1,6 @@
 """The start as a person sees it on a terminal."""
 
+import logging
 import os
 import pty
 import re
@@ -10,6 +11,8 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 
+from llama_gateway.telemetry.terminal import TerminalHandler
+from llama_supervisor.models import transfer
 from tests.support.gateway import COMMAND, clean_environ, free_port, wait_for
 from tests.support.real_models import embedding_model
 
@@ -65,3 +68,16 @@ def test_the_start_is_calm_until_the_engine_fails():
 def test_the_engine_is_heard_on_request(arguments, env):
     with on_terminal(embedding_model(), "--port", 0, *arguments, **env) as (_, screen):
         wait_for(lambda: "\n[main] " in "\n" + screen(), "the engine's lines", 240)
+
+
+def test_a_download_is_a_bar_that_is_erased_when_it_is_full(monkeypatch, caplog, capsys):
+    caplog.set_level(logging.DEBUG, transfer.log.name)
+    monkeypatch.setattr(transfer.log, "handlers", [TerminalHandler()])
+    monkeypatch.setattr(transfer, "_SECONDS_BETWEEN_FRAMES", 0)
+    progress = transfer.Progress("Downloading m", 4000)
+    progress.advance(1000)
+    progress.advance(3000)
+    _, title, bar, erased = capsys.readouterr().err.split("\x1b[K")
+    assert title == "Downloading m (4.0 kB)\n"
+    assert bar.startswith("━" * 5 + "·" * 15 + " 25% of 4.0 kB")
+    assert bar[-1] == erased == "\r"
