@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, hf_hub_download, scan_cache_dir
+from huggingface_hub import close_session, constants, hf_hub_download, scan_cache_dir
 
 from llama_gateway.tools.cache import cli
 from llama_supervisor.binary.find import find_engine
@@ -51,6 +51,7 @@ def hub(engine, embedder, tmp_path, monkeypatch):
             monkeypatch.setenv(name, value)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "huggingface/hub"))
         yield running
+    close_session()  # A client that was made meanwhile would keep the dead proxy.
 
 
 @pytest.fixture
