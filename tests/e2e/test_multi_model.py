@@ -32,7 +32,7 @@ def test_models_are_loaded_when_called_and_evicted_when_memory_is_short(prefix):
         "LLAMA_GATEWAY_CONFIG": str(prefix / "gateway.toml"),
         "SAGEMAKER_MULTI_MODEL": "true",
         "LLAMA_GATEWAY_ADAPTER_DIR": str(prefix),
-        "LLAMA_GATEWAY_MEMORY": "1300MiB",  # This holds two of them.
+        "LLAMA_GATEWAY_MEMORY": "1240MiB",  # This holds two of them, by either engine's estimate.
         "SM_LLAMA_CPP_CTX_SIZE": "512",
         "SM_LLAMA_CPP_THREADS": "1",
     }
