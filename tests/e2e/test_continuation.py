@@ -60,7 +60,8 @@ def comparable(value):
     if not isinstance(value, dict):
         return value
     varying = ("id", "created", "cache_n", "prompt_n", "cached_tokens", "tokens_cached", "seed")
-    varying += ("logprob", "top_logprobs")  # The rounding depends on the size of a batch.
+    # The rounding of these depends on the size of a batch.
+    varying += ("logprob", "top_logprobs", "token_logprobs")
     return {
         name: comparable(each)
         for name, each in value.items()

@@ -92,3 +92,9 @@ def test_fields_that_need_the_tokenizer(gateway):
 )
 def test_ids_that_the_model_lacks_are_refused(gateway, fields):
     assert gateway.post("/invocations", HI | fields).json()["error"]["param"] in fields
+
+
+def test_each_prompt_has_its_own_log_probabilities(gateway):
+    body = {"prompt": ["1,", "a,"], "max_tokens": 1, "logprobs": 0}
+    choices = gateway.post("/v1/completions", body).json()["choices"]
+    assert [each["logprobs"]["text_offset"] for each in choices] == [[0], [0]]

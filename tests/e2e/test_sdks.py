@@ -149,6 +149,28 @@ def test_parse_gets_the_schema(responses, messages):
     assert response.output_parsed == message.parsed_output == Place(city="Paris")
 
 
+def test_parse_gets_the_constraints_that_anthropics_sdk_leaves_out(messages):
+    class Code(pydantic.BaseModel):
+        n: int = pydantic.Field(gt=10, lt=12)
+        s: str = pydantic.Field(pattern=r"^\d{2}$", description="Digits.")
+
+    asked = {"model": "m", "messages": ASKED, "max_tokens": 40, "extra_body": GREEDY}
+    assert messages.parse(output_format=Code, **asked).parsed_output.n == 11
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_completions_log_probabilities_have_openais_form(gateway, stream):
+    asked = {"model": "m", "prompt": "1, 2, 3,", "max_tokens": 3, "temperature": 0, "logprobs": 2}
+    with openai.OpenAI(base_url=f"{gateway.url}/v1", api_key="none") as client:
+        answer = client.completions.create(stream=stream, **asked)
+        choices = [each.choices[0] for each in (answer if stream else [answer])]
+    lists = [each.logprobs for each in choices if each.logprobs]
+    assert [token for each in lists for token in each.tokens] == [" ", "4", ","]
+    assert [start for each in lists for start in each.text_offset] == [0, 1, 2]
+    assert lists[0].top_logprobs[0][" "] == lists[0].token_logprobs[0] < 0
+
+
 def test_a_responses_reasoning_comes_apart_and_goes_back(respond, responses):
     response = respond(ASKED, THINKING)
     assert (response.output[0].content[0].text, response.output_text) == ("Hmm.", "Paris")

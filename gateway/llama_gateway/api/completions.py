@@ -42,7 +42,10 @@ def _cannot(remedy: str) -> Rule[Edit]:
 # llama.cpp's own /completion and /infill have these too.
 PROMPT_FIELDS: dict[str, Rule[Edit]] = {
     "prompt": rules.HONOURED,
-    "logprobs": Rule("Honoured. With 0, one alternative is given.", _logprobs),
+    "logprobs": Rule(
+        "Honoured, and /v1/completions has OpenAI's lists. With 0, one alternative is given.",
+        _logprobs,
+    ),
     "truncate_prompt_tokens": Rule("Only that many of the prompt's last tokens are kept."),
     "truncation_side": Rule("`right` keeps the first tokens instead."),
     "add_special_tokens": refused("Send token ids to leave them out.", unless=True),

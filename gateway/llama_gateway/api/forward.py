@@ -4,7 +4,7 @@ from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
 
-from llama_gateway.api import defaults, engine_errors, fields
+from llama_gateway.api import defaults, engine_errors, fields, logprobs
 from llama_gateway.api.body import documents, multipart, upload
 from llama_gateway.api.checks import tokens
 from llama_gateway.api.job import JSON, Job, Target, own_reply
@@ -49,6 +49,9 @@ async def forward(job: Job, target: Target, document: Document, body: bytes | No
         reply = engine_errors.check_blame(await answer(job, target, document, body))
         job.request.memory.count(len(reply.body))  # It stays in memory until it has been sent.
         return reply
+    if features.llama and target.route.api is Api.COMPLETION and document.get("logprobs"):
+        job.headers.popall("Accept-Encoding", None)
+        return logprobs.with_lists(pass_on(job, target, body, document, JSON))
     return pass_on(job, target, body, document, JSON)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import orjson
 
 from llama_gateway.api.checks.rules import CACHING, HOSTED, Rule, harmless, refused
+from llama_gateway.api.messages import constraints
 from llama_gateway.api.translation import parts, rules
 from llama_gateway.api.translation.builder import ChatBuilder, role_of
 from llama_gateway.api.translation.rules import AS_IN_CHAT, renamed
@@ -101,7 +102,7 @@ def _stop_sequences(builder: ChatBuilder, value: Any, name: str) -> None:
 
 
 def _format(builder: ChatBuilder, value: Any, name: str) -> None:
-    builder.require_schema(parts.as_object(value, name).get("schema"), name)
+    builder.require_schema(constraints.restored(parts.as_object(value, name).get("schema")), name)
 
 
 def _thinking_type(builder: ChatBuilder, value: Any, name: str) -> None:
@@ -125,7 +126,10 @@ FIELDS: dict[str, Rule[ChatBuilder]] = {
     ),
     "tool_choice": Rule("All four types, and `disable_parallel_tool_use`.", _tool_choice),
     "stop_sequences": Rule("They end the text, and the answer names the one.", _stop_sequences),
-    **dict.fromkeys(["output_format", "output_config.format"], Rule("Enforced.", _format)),
+    **dict.fromkeys(
+        ["output_format", "output_config.format"],
+        Rule("Enforced, with the constraints that the SDK moves into descriptions.", _format),
+    ),
     "output_config.effort": renamed("reasoning_effort"),
     "thinking.type": Rule("`enabled` and `disabled` switch thinking.", _thinking_type),
     "thinking.budget_tokens": renamed("thinking_budget_tokens"),
