@@ -13,7 +13,7 @@ from tests.support.streams import finish
 
 NAMES = ("first", "second", "third")
 MIB = 1 << 20
-LIMIT, GATEWAYS_PART = 1350 * MIB, 576 * MIB
+LIMIT, GATEWAYS_PART = 1236 * MIB, 576 * MIB
 SMALL = "--ctx-size 1024 --parallel 2"
 COUNT = {"prompt": "1, 2, 3,", "max_tokens": 3, "temperature": 0}
 COUNTED = " 4,"

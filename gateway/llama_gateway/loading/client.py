@@ -17,7 +17,9 @@ from llama_supervisor.process.exits import explain_exit
 from llama_supervisor.process.lifetime import signal_group, start_process
 
 
-async def resolve_in_child(specs: Sequence[EngineSpec], binary: str | None) -> list[ResolvedEngine]:
+async def resolve_in_child(
+    specs: Sequence[EngineSpec], binary: str | None, checks_hardware: bool
+) -> list[ResolvedEngine]:
     if not specs:
         return []
     lease = await asyncio.to_thread(leases.hold)
@@ -28,7 +30,7 @@ async def resolve_in_child(specs: Sequence[EngineSpec], binary: str | None) -> l
         stdout=asyncio.subprocess.PIPE,
     )
     try:
-        output, _ = await worker.communicate(pickle.dumps((lease, specs, binary)))
+        output, _ = await worker.communicate(pickle.dumps((lease, specs, binary, checks_hardware)))
     except asyncio.CancelledError:
         signal_group(worker.pid, signal.SIGKILL)
         await worker.wait()

@@ -59,6 +59,7 @@ class Planner:
     ) -> None:
         self._running = running
         self._binary = binary
+        self._has_checked_hardware = False  # Its warnings are logged once, and not at every load.
         self._machine = machine
         self._budget = budget
         self._socket_path = socket_paths(folder)
@@ -122,7 +123,9 @@ class Planner:
 
     async def _resolve(self, specs: Sequence[ModelSpec]) -> Resolved:
         wanted = await asyncio.to_thread(engine_specs, specs)  # This looks at the disk.
-        engines = await resolve_in_child([*map(self._with_leaving_adapters, wanted)], self._binary)
+        wanted = [*map(self._with_leaving_adapters, wanted)]
+        engines = await resolve_in_child(wanted, self._binary, not self._has_checked_hardware)
+        self._has_checked_hardware |= bool(engines)
         return {engine.name: self._with_whole_gpus(engine) for engine in engines}
 
     def _with_leaving_adapters(self, spec: EngineSpec) -> EngineSpec:

@@ -17,6 +17,7 @@ from llama_supervisor.errors import StartupError
 from llama_supervisor.flags import checks
 from llama_supervisor.flags.read import EngineFlags, read_flags
 from llama_supervisor.flags.sources import model_request, without_sources
+from llama_supervisor.flags.values import Setting
 from llama_supervisor.machine import cpu_flags
 from llama_supervisor.models.resolve import names_no_model, resolve_models
 from llama_supervisor.models.types import ModelFiles
@@ -28,7 +29,9 @@ from llama_supervisor.plan.types import EngineSpec, ResolvedEngine
 log = logging.getLogger(__name__)
 
 
-def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[ResolvedEngine]:
+def resolve_engines(
+    specs: Sequence[EngineSpec], binary: str | None, checks_hardware: bool = True
+) -> list[ResolvedEngine]:
     """Resolve each spec, in order. `binary` is the value of LLAMA_GATEWAY_ENGINE."""
     if not specs:
         return []
@@ -42,7 +45,7 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
     # Check every spec first, so that a typo in one does not wait for another's download.
     all_flags = [_checked_flags(probed, spec) for spec in specs]
     all_keys = [checks.read_api_keys(flags) for flags in all_flags]
-    for warning in hardware_warnings(probed, cpu_flags(), nvidia):
+    for warning in hardware_warnings(probed, cpu_flags(), nvidia) if checks_hardware else ():
         log.warning("%s", warning)
 
     engines = []
@@ -55,6 +58,7 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
         files = resolve_models(request)
         leases.hold(*(each.path for each in (files.model, files.projector, files.draft) if each))
         flags = without_sources(flags, files)
+        flags = _without_repacking(flags) if spec.starts_often else flags
         adapters, flags = resolve_adapters(spec, flags, files.model, request)
         leases.hold(*(Path(each.file).absolute() for each in adapters))
         env = engine_environment(spec.environ) | libraries
@@ -70,6 +74,21 @@ def resolve_engines(specs: Sequence[EngineSpec], binary: str | None) -> list[Res
             replace(engine, estimates=estimate_models(engine), starts_often=spec.starts_often)
         )
     return engines
+
+
+def _without_repacking(flags: EngineFlags) -> EngineFlags:
+    """Repacking copies the weights at every start, which takes several times as long as the rest.
+
+    It is kept on ARM and with AMX, whose fast kernels need it. This comes before the estimate,
+    since the copy also takes memory.
+    """
+    cpu = cpu_flags()
+    if "--repack" not in flags.options or flags.get("--repack"):
+        return flags
+    if "avx2" not in cpu or "amx_int8" in cpu:
+        return flags
+    off = Setting(flags.options["--repack"], "loading on demand, for a quick start", on=False)
+    return replace(flags, given={**flags.given, off.option: off})
 
 
 def _probe(

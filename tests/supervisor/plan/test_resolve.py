@@ -14,7 +14,7 @@ from llama_supervisor.plan import resolve
 from llama_supervisor.plan.describe import describe
 from llama_supervisor.plan.size import plan_engines
 from llama_supervisor.plan.types import EngineSpec
-from tests.supervisor.support import CPU, GPU, OLD_DRIVER, TUNED, small_model, write_engine
+from tests.supervisor.support import CPU, GPU, HELP, OLD_DRIVER, TUNED, small_model, write_engine
 
 
 @pytest.fixture
@@ -161,3 +161,25 @@ def test_the_gpu_gets_whichever_cuda_libraries_work(tmp_path, resolved, monkeypa
     [engine] = resolve.resolve_engines([EngineSpec("main", ("m.gguf",), {})], str(path))
     assert [gpu.name for gpu in engine.gpus] == ["CUDA0"]
     assert engine.env.get("LD_LIBRARY_PATH", "") == works_with
+
+
+@pytest.mark.parametrize(
+    ("cpu", "starts_often", "arguments", "expected"),
+    [
+        ("avx2", True, (), ["--no-repack"]),
+        ("avx2", True, ("--repack",), ["--repack"]),
+        ("avx2", False, (), []),
+        ("avx2 amx_int8", True, (), []),
+        ("asimd i8mm", True, (), []),
+    ],
+)
+@pytest.mark.usefixtures("resolved")
+def test_a_quick_start_skips_repacking(
+    tmp_path, monkeypatch, cpu, starts_often, arguments, expected
+):
+    monkeypatch.setattr(resolve, "cpu_flags", cpu.split)
+    spec = EngineSpec("b", ("m", *arguments), {}, starts_often=starts_often)
+    binary = write_engine(tmp_path / "llama-server", TUNED)
+    (tmp_path / "help.txt").write_text(f"{HELP}{'--repack, --no-repack':<40}whether to repack\n")
+    [engine] = resolve.resolve_engines([spec], str(binary), checks_hardware=False)
+    assert [each.flag for each in engine.flags.given.values() if "repack" in each.flag] == expected
