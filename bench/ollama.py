@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from bench import servers
@@ -22,10 +22,16 @@ def find(named: str) -> str:
     return program
 
 
+def unloaded(
+    program: str, model: Path, wrapper: Sequence[str] = ()
+) -> AbstractContextManager[Server]:
+    return _running(program, _home(program, model), wrapper)
+
+
 @contextmanager
 def serving(program: str, model: Path, wrapper: Sequence[str] = ()) -> Iterator[Server]:
     """Ollama loads a model at its first request, so that is done here, as part of its start."""
-    with _running(program, _home(program, model), wrapper) as server:
+    with unloaded(program, model, wrapper) as server:
         status, answer = server.call("/api/generate", {"model": MODEL}, timeout=300)
         if status != 200:
             raise SystemExit(f"Ollama did not load the model: {status} {answer[:300]!r}")
