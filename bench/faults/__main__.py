@@ -17,6 +17,8 @@ from llama_gateway.tools.load.output import count, positive, save
 from tests.support.sagemaker import local_runtime
 
 _DEADLINE = 10  # Above capacity the queue only grows, so something must say how long is too long.
+# Clearing a large KV cache would be most of each restart, and so most of the run.
+_SETUP = Setup(settings=(("CTX_SIZE", "1024"), ("PARALLEL", "4"), ("NO_WARMUP", "true")))
 
 
 def _run(
@@ -77,7 +79,7 @@ def main() -> int:
     )
     folder = RESULTS / ("faults-overload" if script.overload else "faults")
     folder.mkdir(parents=True, exist_ok=True)
-    flags = Setup().flags() + (["--threads", str(options.threads)] if options.threads else [])
+    flags = _SETUP.flags() + (["--threads", str(options.threads)] if options.threads else [])
     records = {}
     for name in options.columns:
         print(f"{name}: {kills} kills, {freezes} freezes", flush=True)

@@ -64,7 +64,7 @@ def _alive(process: psutil.Process) -> bool:
 def _until(condition: Callable[[], object], seconds: float = HANG) -> bool:
     end = time.perf_counter() + seconds
     while not (met := condition()) and time.perf_counter() < end:
-        time.sleep(0.02)
+        time.sleep(0.05)
     return bool(met)
 
 
