@@ -97,8 +97,9 @@ def test_an_unstreamed_answer_goes_on_from_where_it_was(gateway):
     assert gateway.metric("llamacpp:tokens_predicted_total") == 4
 
 
-def test_an_unstreamed_chat_keeps_its_stop_string_and_its_usage(gateway):
-    body = FRANCE | {"temperature": 0, "stop": [" France is"]}
+@pytest.mark.parametrize("chat", [FRANCE, begun(content="The")])
+def test_an_unstreamed_chat_keeps_its_start_its_stop_string_and_its_usage(gateway, chat):
+    body = chat | {"temperature": 0, "stop": [" France is"]}
     unbroken, broken = send(gateway, CHAT, body), send(gateway, CHAT, body, " capital")
     assert json.loads(broken.raw)["choices"][0]["message"]["content"] == "The capital of"
     assert comparable(json.loads(broken.raw)) == comparable(json.loads(unbroken.raw))
@@ -166,3 +167,12 @@ def test_the_openai_client_sees_one_answer_with_tools_on_offer(gateway):
 def test_a_tool_call_in_progress_ends_in_an_error_event(gateway):
     stream = send(gateway, CHAT, REQUIRED | {"stream": True, "temperature": 0}, '"tool_calls"')
     assert (stream.whole, stream.error["code"]) == (False, "engine_crashed")
+
+
+def test_a_new_turn_after_an_assistants_message_continues_as_a_new_turn(tmp_path):
+    body = begun(content="The capital of France") | {"temperature": 0, "max_tokens": 5}
+    arguments = ("-c", 256, "-np", 1, "-t", 1, "--no-prefill-assistant", "--no-warmup")
+    with gateway_with_cuts(tmp_path, chat_model(), *arguments) as gateway:
+        unbroken = send(gateway, CHAT, body | {"stream": True})
+        broken = send(gateway, CHAT, body | {"stream": True}, '"predicted_n":2,')
+    assert broken.whole and comparable(broken.records) == comparable(unbroken.records)

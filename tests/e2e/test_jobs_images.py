@@ -58,11 +58,12 @@ def test_ocr_reads_each_image_and_a_bad_one_spoils_no_other(gateway):
 
 def test_an_answer_about_an_image_continues_after_a_crash(gateway):
     body = looking_at("data:image/png;base64," + b64(saved(sign("INVOICE 4821"), "PNG")))
+    unbroken = gateway.post("/v1/chat/completions", body).json()["choices"][0]["message"]["content"]
     gateway.cut('"predicted_n":2,')
     stream = finish(gateway.send("POST", "/v1/chat/completions", body | {"stream": True}))
     text = "".join(each["choices"][0]["delta"].get("content") or "" for each in stream.records)
     # The number comes after the seam, so the second engine has read the image too.
-    assert text.strip().startswith("INVOICE 4821") and text.count("4821") == 1
+    assert text == unbroken and "4821" in text
     assert stream.whole and gateway.cuts_left() == []
 
 

@@ -181,7 +181,8 @@ class _Transcript(Transcript):
 
     def extended(self) -> Document | None:
         *history, last = self.request["messages"]
-        if last["role"] != "assistant":  # Otherwise the caller began the answer itself.
+        # Unless the model began a new turn, the caller began the answer itself.
+        if last["role"] != "assistant" or self.request.get("add_generation_prompt"):
             history, last = [*history, last], {"role": "assistant"}
             if self.request.get("add_generation_prompt") is False:
                 return None

@@ -8,7 +8,12 @@ from typing import Any
 
 from llama_gateway.scheduling.types import Capacity, Demand
 from llama_gateway.serving.projector import image_tokens_of
-from llama_gateway.serving.template import check_template, continues_unasked, takes_later_system
+from llama_gateway.serving.template import (
+    check_template,
+    continues_unasked,
+    continues_when_asked,
+    takes_later_system,
+)
 from llama_gateway.serving.types import Call, Features
 from llama_gateway.serving.upstream import Upstream
 from llama_gateway.telemetry.engine_series import EngineSeries
@@ -60,7 +65,7 @@ class Engine:
         model = self.plan.files.model
         modalities = props.get("modalities") or {}
         self.build = props.get("build_info", "")
-        self.features = replace(
+        features = replace(
             self.features,
             slots=props.get("total_slots", 1),
             model=props.get("model_alias", ""),
@@ -77,6 +82,9 @@ class Engine:
             default_limit=self._default_limit(),
             allows_any_origin=await self._allows_any_origin(),
         )
+        if await self._upstream.ask("/health") is None:
+            return False  # It died meanwhile, so each question that failed would count as a "no".
+        self.features = features
         self.worked()
         self.poll()
         return True
@@ -144,17 +152,10 @@ class Engine:
                 self.worked()
 
     async def _can_continue(self) -> bool:
-        """An engine that knows `continue_final_message` refuses it beside a generation prompt."""
         grammars = ("--grammar", "--grammar-file", "--json-schema", "--json-schema-file")
         if not self.plan.generates or any(each.flag in grammars for each in self.plan.choices):
             return False
-        begun = {"role": "assistant", "content": "One, two, "}
-        chat = {"messages": [{"role": "user", "content": "Count."}, begun]}
-        rendered = await self._upstream.ask_json("/apply-template", chat) or {}
-        contradiction = chat | {"continue_final_message": True, "add_generation_prompt": True}
-        return rendered.get("prompt", "").endswith(begun["content"]) and not (
-            await self._upstream.ask("/apply-template", contradiction)
-        )
+        return await continues_when_asked(self._upstream)
 
     def _is_verbose(self) -> bool:
         return any(

@@ -52,6 +52,17 @@ async def continues_unasked(upstream: Upstream) -> bool:
     return isinstance(rendered, dict) and str(rendered.get("prompt")).endswith(_TEXT)
 
 
+async def continues_when_asked(upstream: Upstream) -> bool:
+    """An engine that knows `continue_final_message` refuses it beside a generation prompt."""
+    messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": f"{_TEXT}, "}]
+    chat = {"messages": messages, "continue_final_message": True, "add_generation_prompt": False}
+    rendered = await upstream.ask_json("/apply-template", chat, _SECONDS)
+    if not (isinstance(rendered, dict) and str(rendered.get("prompt")).endswith(f"{_TEXT}, ")):
+        return False
+    contradiction = chat | {"add_generation_prompt": True}
+    return await upstream.ask("/apply-template", contradiction, _SECONDS) is None
+
+
 async def takes_later_system(upstream: Upstream) -> bool:
     """Many templates refuse a system message that is not the first message, and some drop it."""
     system, user = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}

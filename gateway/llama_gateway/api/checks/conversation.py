@@ -41,10 +41,11 @@ def _continues(document: Document) -> bool:
 
 def _check_ending(edit: Edit, roles: list[str]) -> None:
     """The engine would give a user's last words to the assistant, or continue without leave."""
+    continues_unasked = edit.features.template_caps.get("continues_unasked")
     if edit.document.get("continue_final_message"):
         if roles[-1] != "assistant":
             raise unsupported("continue_final_message", "The last message must be an assistant's.")
-    elif roles[-1] == "assistant" and edit.features.template_caps.get("continues_unasked"):
+    elif roles[-1] == "assistant" and continues_unasked:
         if edit.document.get("add_generation_prompt"):
             raise unsupported("add_generation_prompt", _NEW_TURN)
         if roles == ["assistant", "assistant"]:
@@ -52,6 +53,9 @@ def _check_ending(edit: Edit, roles: list[str]) -> None:
         if not edit.document.get("stream"):
             # A whole answer repeats the begun text, so the stream that it is built from must too.
             edit.put("echo", True)
+    elif roles[-1] == "assistant" and continues_unasked is False:
+        # This is the engine's default. After a crash, it shows that the answer is a new turn.
+        edit.offer("add_generation_prompt", True)
 
 
 def _mend_message(edit: Edit, message: Document, place: str) -> None:
