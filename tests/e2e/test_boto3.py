@@ -135,15 +135,29 @@ def test_a_full_queue_is_a_429_on_both_calls(client):
             assert error["type"] == "rate_limit_error"
 
 
-def test_a_crash_in_mid_stream_raises_and_the_next_call_works(client, gateway):
-    stream = parts(client.invoke_endpoint_with_response_stream(**request(ENDLESS)))
-    parser, records = StreamParser(), []
-    while not any(map(text_of, records)):
-        records += parser.feed(next(stream))
-    gateway.engine().kill()
+def killed_in_mid_stream(client, gateway, body):
+    """The records of a stream whose engine is killed at the first text."""
+    parser, killed = StreamParser(), False
+    for part in parts(client.invoke_endpoint_with_response_stream(**request(body))):
+        for record in parser.feed(part):
+            if text_of(record) and not killed:
+                gateway.engine().kill()
+                killed = True
+            yield record
+
+
+def test_a_stream_continues_after_a_crash(client, gateway):
+    body = ENDLESS | {"max_tokens": 60, "stream_options": {"include_usage": True}}
+    records = list(killed_in_mid_stream(client, gateway, body))
+    assert "".join(map(text_of, records)).startswith(PARIS)
+    assert records[-1]["usage"]["completion_tokens"] == 60
+
+
+def test_a_stream_that_cannot_continue_raises_and_the_next_call_works(client, gateway):
+    records = []
     with pytest.raises(EventStreamError, match="ModelStreamError"):
-        for part in stream:
-            records += parser.feed(part)
+        for record in killed_in_mid_stream(client, gateway, ENDLESS | {"grammar": "root ::= .+"}):
+            records.append(record)
     assert records[-1]["error"]["message"]
     wait_for(lambda: gateway.post("/invocations", CHAT).status == 200, "the restart")
     assert PARIS.encode() in client.invoke_endpoint(**request(CHAT))["Body"].read()

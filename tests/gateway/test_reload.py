@@ -174,6 +174,7 @@ def test_on_a_terminal_sighup_reloads_until_that_is_closed(tmp_path):
         process = subprocess.Popen(
             ["setsid", "--ctty", COMMAND, "serve", "--host", "127.0.0.1", "--port", str(port)],
             env=clean_environ(LLAMA_GATEWAY_CONFIG=str(config)),
+            preexec_fn=lambda: signal.signal(signal.SIGHUP, signal.SIG_DFL),  # Tests may be nohup.
             stdin=slave,
             stdout=output,
             stderr=output,

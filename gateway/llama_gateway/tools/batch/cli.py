@@ -36,6 +36,8 @@ _OCR_OPTIONS = ("prompt", "max_tokens", "dpi")
 
 def main(argv: Sequence[str]) -> int:
     options = _parse(argv)
+    # SIGTERM ends a run as Ctrl-C does. A script's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     with ExitStack() as stack:
         source = _open_source(options, stack)

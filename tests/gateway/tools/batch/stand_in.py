@@ -60,7 +60,9 @@ def running_stand_in():
 
 
 def start(source, output, *arguments):
-    command = [COMMAND, "batch", source, "--output", output, *arguments]
+    """The run ignores SIGINT at first, as a shell script's background job does."""
+    command = ["sh", "-c", 'trap "" INT; exec "$@"', "sh", COMMAND, "batch", source]
+    command += ["--output", output, *arguments]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
