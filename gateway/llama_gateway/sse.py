@@ -55,6 +55,11 @@ def has_data(events: bytes) -> bool:
     return events.startswith(b"data:") or b"\ndata:" in events
 
 
+def is_one_record(events: bytes) -> bool:
+    """Nearly every read of a stream is one event of one line, which needs no splitting."""
+    return events.startswith(b"data: {") and events.find(b"\n") == len(events) - 2
+
+
 def is_event_line(line: bytes) -> bool:
     return line.startswith(_FIELDS)
 
@@ -67,11 +72,18 @@ def data_of(line: bytes) -> bytes | None:
 def records(events: bytes) -> Iterator[dict[str, Any]]:
     """The JSON objects in the data lines. Anything else, such as [DONE], is skipped."""
     for line in events.split(b"\n"):
-        if line and (data := data_of(line)) and data[:1] == b"{":
-            try:
-                yield orjson.loads(data)
-            except orjson.JSONDecodeError:
-                continue
+        if line and (record := record_of(line)) is not None:
+            yield record
+
+
+def record_of(line: bytes) -> dict[str, Any] | None:
+    if not line.startswith(b"data:"):
+        return None
+    try:
+        record = orjson.loads(line[5:])
+    except orjson.JSONDecodeError:
+        return None
+    return record if isinstance(record, dict) else None
 
 
 def find_error(events: bytes) -> tuple[bytes, dict[str, Any] | None]:
@@ -91,5 +103,5 @@ def find_error(events: bytes) -> tuple[bytes, dict[str, Any] | None]:
 
 
 def write_event(record: object, name: str = "") -> bytes:
-    heading = f"event: {name}\n" if name else ""
-    return b"%bdata: %b\n\n" % (heading.encode(), orjson.dumps(record))
+    event = b"data: " + orjson.dumps(record) + b"\n\n"
+    return f"event: {name}\n".encode() + event if name else event

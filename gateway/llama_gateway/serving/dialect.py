@@ -63,8 +63,11 @@ class Dialect:
     render: Callable[[Upstream, Document, str], Awaitable[str | None]] | None = None
 
     def count_tokens(self, events: bytes) -> int:
-        each = sse.split(events) if events.count(b"\n") > 2 else (events,)
-        return sum(sse.has_data(event) and not self.closing.match(event) for event in each)
+        if sse.is_one_record(events):
+            return 0 if self.closing.match(events) else 1
+        return sum(
+            sse.has_data(each) and not self.closing.match(each) for each in sse.split(events)
+        )
 
     def usage_of(self, body: bytes) -> Usage:
         """A whole answer may be megabytes of vectors, so look for counts only at its ends."""

@@ -94,9 +94,9 @@ def follow(events: bytes, transcript: Transcript, *, keep_timings: bool) -> byte
 
     The end marker is written here, so that an engine that dies before sending it cuts nothing.
     """
-    parts = []
-    for event in sse.split(events) if events.count(b"\n") > 2 else (events,):
-        record = next(sse.records(event), None)
+    parts, is_one = [], sse.is_one_record(events)
+    for event in (events,) if is_one else sse.split(events):
+        record = sse.record_of(event) if is_one else next(sse.records(event), None)
         if record is None:
             parts.append(event)
             continue

@@ -12,6 +12,8 @@ from collections.abc import Mapping
 import httptools
 from multidict import CIMultiDict
 
+from llama_gateway import sse
+from llama_gateway.headers import media_type_of
 from llama_gateway.serving.clients.batch_reads import until_hang_up
 from llama_gateway.serving.clients.types import Body, Response, UnreachableError
 
@@ -77,7 +79,7 @@ class _Response:
         self._loop = asyncio.get_running_loop()
         self._unread: list[bytes] = []
         self._unread_size = 0
-        self._reading = self._whole = self._fast = False
+        self._reading = self._whole = self._fast = self._streams = False
         self._waiter: asyncio.Future[None] | None = None
         self.on_body = self._unread.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
@@ -118,6 +120,7 @@ class _Response:
         assert self._parser is not None
         self.status = self._parser.get_status_code()
         self._whole = not self._has_body
+        self._streams = media_type_of(self.headers) == sse.MEDIA_TYPE
 
     def on_message_complete(self) -> None:
         self._whole = True
@@ -132,7 +135,8 @@ class _Response:
         return self._waiter
 
     def _receive(self) -> None:
-        # Read all there is, because after a reset uvloop calls this only once.
+        # Read all there is, because after a reset uvloop calls this only once. Only an unread
+        # request causes a reset, so a stream is spared the further call that would find nothing.
         while self._parser and self._reading:
             try:
                 data = self._connection.recv(_PIECE)
@@ -149,6 +153,8 @@ class _Response:
                 break
             elif self._unread_size > _MOST_UNREAD:
                 self._pause()
+            elif self._streams and len(data) < _PIECE:
+                break
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
