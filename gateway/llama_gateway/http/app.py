@@ -9,7 +9,8 @@ from aiohttp import web
 from llama_gateway.errors import GatewayError, shutting_down, unavailable
 from llama_gateway.http import endpoints
 from llama_gateway.http.attributes import CUSTOM_ATTRIBUTES, REQUEST_ID, request_id, trace_headers
-from llama_gateway.http.endpoints import Context, Endpoint, Key
+from llama_gateway.http.endpoints import Endpoint, Key
+from llama_gateway.http.handlers import Context
 from llama_gateway.http.keys import identify, missing_key
 from llama_gateway.http.respond import ReaderStalledError, Responder
 from llama_gateway.routes import SAFE_METHODS, canonical_path
