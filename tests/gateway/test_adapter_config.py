@@ -46,3 +46,26 @@ def test_an_adapter_is_not_dropped_with_an_absent_main_model(tmp_path):
     (file := tmp_path / "gateway.toml").write_text("adapters.a.source = 'x'")
     with pytest.raises(StartupError, match="is for the main model"):
         read_declarations([], str(file)).allowing_no_model().models(has_main=False)
+
+
+@pytest.mark.parametrize("name", ["legal", "Legal", "legal.gguf"])
+def test_an_adapter_cannot_hide_a_model_of_the_folder(tmp_path, name):
+    (tmp_path / "legal.gguf").write_text("a model")
+    (file := tmp_path / "gateway.toml").write_text(f"adapters.'{name}'.source = 'x'")
+    with pytest.raises(StartupError, match="same name as the model 'legal'"):
+        read_declarations(["--models-dir", str(tmp_path)], str(file)).models(has_main=True)
+
+
+@pytest.mark.parametrize(
+    ("text", "owner"),
+    [
+        ("backends.legal.model = 'm'", "the model 'legal'"),
+        ("backends.b = { model = 'm', aliases = ['legal'] }", "the model 'b'"),
+        ("backends.b.model = 'm'\nadapters.legal = { source = 'x', backend = 'b' }", "an adapter"),
+    ],
+)
+def test_a_reload_cannot_take_the_name_of_a_registered_adapter(tmp_path, text, owner):
+    (file := tmp_path / "gateway.toml").write_text(text)
+    registered = {"main": {"registered": (AdapterSpec("legal", "x"),)}}
+    with pytest.raises(StartupError, match=f"same name as {owner}"):
+        read_declarations([], str(file)).amended(registered).models(has_main=True)

@@ -160,6 +160,15 @@ def test_the_list_comes_in_pages():
     assert [name for page in pages for name in page] == sorted(Many().urls())
 
 
+def test_an_adapter_is_refused_and_not_ignored(gateway, folder):
+    assert status(loading(gateway, folder, "base")) == 200
+    named = {"X-Amzn-SageMaker-Adapter-Identifier": "legal"}
+    answer = gateway.post("/models/base/invoke", chat("adapted"), named)
+    assert (answer.status, answer.json()["error"]["code"]) == (404, "adapter_not_found")
+    assert gateway.seen("adapted") == []
+    assert gateway.request("DELETE", "/models/base", None, ADMIN).status == 200
+
+
 def test_the_status_of_one_model_shows_no_other(gateway, folder):
     for name in ("mine", "yours"):
         assert status(loading(gateway, folder, name)) == 200

@@ -42,6 +42,7 @@ class Declarations:
 
     def models(self, *, has_main: bool) -> list[ModelSpec]:
         """Without a main model, the folder's models take the settings that it would have had."""
+        _check_adapter_names([*self.backends, *self.folder])
         if has_main:
             return [*self.backends, *self.folder]
         main, *others = self.backends
@@ -75,6 +76,26 @@ def read_declarations(arguments: Sequence[str], file: str | None) -> Declaration
         log.warning("%s holds no model to load on demand.", folder)
     main = replace(main, may_be_absent=all(spec.name != MAIN for spec in config.backends))
     return Declarations([main, *others], [*found.values()], config.keys)
+
+
+def _check_adapter_names(specs: Sequence[ModelSpec]) -> None:
+    """A name is looked up among the adapters first, so one of them could hide a model.
+
+    The TOML file has been checked by itself. Here it meets the folder and POST /adapters.
+    """
+    owners = {
+        name.casefold(): f"the model '{spec.name}'"
+        for spec in specs
+        for name in (spec.name, *spec.aliases)
+    }
+    for spec in specs:
+        for name in spec.all_adapters:
+            if owner := owners.get(name.casefold()):
+                raise StartupError(
+                    f"The adapter '{name}' has the same name as {owner}, so callers could reach "
+                    "only one of them. Rename or remove one."
+                )
+            owners[name.casefold()] = f"an adapter of '{spec.name}'"
 
 
 def _take_folder(arguments: Sequence[str]) -> tuple[Sequence[str], Path | None]:
