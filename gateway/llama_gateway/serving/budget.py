@@ -95,6 +95,9 @@ class Budget:
         available = self._unpromised if self.available is None else self.available
         return _beyond(need, self._free(available, set(leaving)))
 
+    def can_ever_fit(self, need: Mapping[str, int]) -> bool:
+        return not _beyond(need, self.capacity())
+
     def check_capacity(
         self, name: str, need: Mapping[str, int], leaving: Collection[object] = ()
     ) -> None:

@@ -56,3 +56,18 @@ def choose(
         if is_enough(others := [each for each in chosen if each is not model]):
             chosen = others
     return [model.name for model in chosen]
+
+
+def choose_unused(
+    models: Sequence[Loaded], shortfall: Counter[str], waiting_since: float, now: float
+) -> list[str]:
+    """Choose among the models that were idle for a whole turn of the caller's wait.
+
+    These go where the models that were chosen before are slow to finish their last answers.
+    """
+    unused = [
+        model
+        for model in models
+        if model.idle_since is not None and now - max(waiting_since, model.idle_since) >= model.turn
+    ]
+    return choose(unused, shortfall, waiting_since, now)

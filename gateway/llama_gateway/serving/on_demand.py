@@ -125,8 +125,12 @@ class OnDemand:
                 if not (models or going):
                     return
                 loaded = [_loaded(each) for each in models if each.is_settled]
-                shortfall = registry.budget.shortfall(need, [*leaving, *going])
-                for name in eviction.choose(loaded, shortfall, since, time.monotonic()):
+                finished = [each for each in stopping if not each.is_busy]
+                later = registry.budget.shortfall(need, [*leaving, *going])
+                soon = registry.budget.shortfall(need, [*leaving, *finished])
+                now = time.monotonic()
+                chosen = eviction.choose(loaded, later, since, now)
+                for name in chosen or eviction.choose_unused(loaded, soon, since, now):
                     log.info("Unloading '%s' to make room.", name)
                     registry.evict(name)
                 if registry.stopping:
@@ -184,15 +188,21 @@ class OnDemand:
         self._check_idle(spec.name, demand)
 
     async def _load(self, spec: ModelSpec, demand: _Demand) -> Model | None:
-        """Return None if every request has left, or if a reload has changed the model."""
+        """Return None if every request has left, or if a reload has outdated the plan."""
         registry, name = self._registry, spec.name
         load = registry.plan([spec], await self._cache.get(spec))
         registry.budget.check_capacity(name, load.need)
         for task, replicas in list(registry.stopping.items()):
             if spec.port and any(each.plan.name == name for each in replicas):
                 await asyncio.wait([task])  # Its last process still has the port.
-        await self.make_room(load.need, is_wanted=lambda: demand.waiters)
-        if not (demand.waiters and self._is_current(spec)) or name in registry.models:
+
+        def is_wanted() -> bool:
+            """A reload may give the memory to a model that stays. This one is then planned anew."""
+            can_fit = registry.budget.can_ever_fit(load.need)
+            return bool(demand.waiters) and can_fit and self._is_current(spec)
+
+        await self.make_room(load.need, is_wanted=is_wanted)
+        if not is_wanted() or name in registry.models:
             return None
         await registry.start(load)
         if (model := registry.ready(name)) is None:
