@@ -20,6 +20,11 @@ OPENING = [
 ]
 QUESTION = [{"role": "user", "content": "What is my dog called?"}]
 CHAT = {"messages": QUESTION, "max_tokens": 10, "temperature": 0}
+ANTHROPIC_CALL = [
+    *QUESTION,
+    {"role": "assistant", "content": [{"type": "tool_use", "id": "1", "name": "a", "input": {}}]},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": "Rex"}]},
+]
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +80,13 @@ def test_a_session_is_prefilled_once_used_and_closed(client, gateway):
     assert gateway.metric("llama_gateway_requests_total", outcome="session_not_found") == 1
 
 
+def test_a_session_holds_on_the_routes_of_the_apis_too(client, gateway):
+    session = open_session(client, messages=OPENING)
+    assert "Zorblax" in gateway.post("/apply-template", CHAT, {SESSION: session}).json()["prompt"]
+    unknown = gateway.post("/v1/chat/completions", CHAT, {SESSION: "gone"})
+    assert (unknown.status, unknown.json()["error"]["code"]) == (400, "session_not_found")
+
+
 def test_every_kind_of_chat_gets_the_messages_and_nobody_else_does(client, gateway):
     session, empty = open_session(client, messages=OPENING), open_session(client)
 
@@ -124,6 +136,7 @@ def test_bodies_as_people_send_them(gateway, encode):
         ("NEW_SESSION", b"\x89PNG", 400, "UTF-8"),
         ("NEW_SESSION", [], 400, "To open a session"),
         ("NEW_SESSION", {"messages": ["Hi"]}, 400, "messages[0]"),
+        ("NEW_SESSION", {"messages": ANTHROPIC_CALL}, 400, "unsupported content"),
         ("NEW_SESSION", {"model": 7}, 400, "'model'"),
         ("NEW_SESSION", {"messages": [{"role": "user", "content": "a " * 600}]}, 400, "context"),
     ],

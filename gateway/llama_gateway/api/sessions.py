@@ -12,7 +12,7 @@ from llama_gateway.api.infer_route import answer_document
 from llama_gateway.api.job import Job, own_reply
 from llama_gateway.api.workers import offload
 from llama_gateway.errors import GatewayError, invalid
-from llama_gateway.routes import Route
+from llama_gateway.routes import ROUTES, Route
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.sessions import Sessions
 from llama_gateway.serving.types import Answer, Reply, read_whole
@@ -31,8 +31,7 @@ async def invoke(job: Job, sessions: Sessions, route: Route | None, body: bytes)
             message = "Sessions are off. Set SAGEMAKER_ENABLE_STATEFUL_SESSIONS=true on the server."
             raise GatewayError(400, "sessions_disabled", message)
         return await dispatch(job, route, body, invocation=True)
-    # A backend with sessions of its own would not know ours, so it is not sent the header.
-    given = job.headers.popall(_SESSION_ID, [""])[0].partition(";")[0].strip()
+    given = _take_id(job)
     document = await _session_request(job, body, opens=given == _NEW)
     if document is None:
         job.session = sessions.find(given) if given else None
@@ -46,6 +45,19 @@ async def invoke(job: Job, sessions: Sessions, route: Route | None, body: bytes)
     reply = own_reply({"session_id": given, "closed": True})
     reply.headers["X-Amzn-SageMaker-Closed-Session-Id"] = given
     return reply
+
+
+def join(job: Job, sessions: Sessions) -> None:
+    """A request to an API's own route can use a session, though only invocations open one."""
+    if job.settings.enable_stateful_sessions and (given := _take_id(job)):
+        if given == _NEW:
+            raise invalid(_SESSION_ID, "Open a session with a POST to /invocations.")
+        job.session = sessions.find(given)
+
+
+def _take_id(job: Job) -> str:
+    """A backend with sessions of its own would not know ours, so it is not sent the header."""
+    return job.headers.popall(_SESSION_ID, [""])[0].partition(";")[0].strip()
 
 
 async def _session_request(job: Job, body: bytes, *, opens: bool) -> Document | None:
@@ -111,4 +123,6 @@ async def _prefill(job: Job, opening: Document, model: str | None) -> None:
         chat["tools"] = deepcopy(opening["tools"])
     for name in ("Content-Encoding", "Accept-Encoding"):
         job.headers.popall(name, None)
-    engine_errors.check_status(await read_whole(await answer_document(job, None, chat)))
+    # Later calls get the messages as a chat's, so those of any other API must fail now.
+    answer = await answer_document(job, ROUTES["/v1/chat/completions"], chat)
+    engine_errors.check_status(await read_whole(answer))

@@ -161,6 +161,7 @@ async def post_only(context: Context) -> Reply:
 async def inference(context: Context) -> Answer:
     route = context.registry.route(context.path)
     job, body = await context.read()
+    sessions.join(job, context.sessions)
     return await dispatch(job, route, body, invocation=False)
 
 
