@@ -16,6 +16,7 @@ from llama_gateway.config import AdapterSpec
 from llama_gateway.errors import GatewayError
 from llama_gateway.routes import Api, Route
 from llama_gateway.serving.adapters import not_found
+from llama_gateway.serving.catalog import Catalog
 from llama_gateway.serving.model import Model
 
 _NO_AUDIO = f"Serve an audio model with its projector (SM_LLAMA_CPP_MMPROJ), or {ADD_BACKEND}"
@@ -68,11 +69,19 @@ async def resolve(job: Job, route: Route, name: object = None) -> Target:
         return Target(model, own or route, spec)
     model.let_go(job.request)
     if backend == catalog.for_route(route):
-        raise not_served(route.path, remedy)
+        raise not_served(route.path, remedy + _others_to_name(catalog, backend))
     if backend == catalog.default:  # Many clients send one name with every kind of request.
         return await resolve(job, route)
     message = f"The model '{backend}' cannot serve {route.path}. Name another, or none."
     raise GatewayError(400, "wrong_model", message, param="model")
+
+
+def _others_to_name(catalog: Catalog, default: str) -> str:
+    """What a model that loads on demand can do is not known before, so it is no route's default."""
+    specs = (entry.spec for entry in catalog.entries.values())
+    names = [spec.name for spec in specs if spec.on_demand and spec.name != default]
+    hint = f". If one of these models serves it, name that one in 'model': {', '.join(names)}"
+    return hint if names else ""
 
 
 def _hosted_target(model: Model, route: Route) -> Target:

@@ -178,6 +178,8 @@ class _Runtime:
                 raise invalid(f"{name} takes at most {_HEADER_CHARACTERS} ASCII characters.")
         if not _VALID_SESSION.fullmatch(headers.get(_SESSION_ID, "NEW_SESSION")):
             raise invalid("SessionId must be NEW_SESSION, or the part of NewSessionId before ';'.")
+        if _TARGET_MODEL in headers and not hosting.models:
+            raise invalid("TargetModel needs a multi-model endpoint. Start this one with --models.")
         if hosting.models and _TARGET_MODEL in names:
             name, source = find_model(hosting.models, headers.get(_TARGET_MODEL, ""))
             url = f"{self._models.url}/{name}/invoke"

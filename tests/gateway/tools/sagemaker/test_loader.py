@@ -124,6 +124,13 @@ async def test_a_container_that_lacks_the_mode_is_told_its_setting(aiohttp_serve
     assert f"see {prefix}/a at that path, and have SAGEMAKER_MULTI_MODEL=true" in str(error)
 
 
+async def test_target_model_is_refused_where_there_is_one_model(aiohttp_server):
+    target = str((await aiohttp_server(Container().app)).make_url("/"))
+    runtime = await aiohttp_server(runtime_app(target))
+    error = await refusal(str(runtime.make_url("")), TargetModel="a")
+    assert "Start this one with --models" in str(error)
+
+
 @BOTH_CALLS
 async def test_only_declared_components_exist(start, prefix, operation):
     container, url = await start(Hosting(adapters={"a": prefix / "a"}))
