@@ -77,6 +77,15 @@ def test_an_answer_that_breaks_a_bound_is_an_error(gateway, stream):
     connection.close()
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("least", "is_met"), [(1, True), (2, False)])
+def test_an_answer_below_min_tokens_is_an_error(gateway, stream, least, is_met):
+    body = HI | {"grammar": 'root ::= "a"', "min_tokens": least, "stream": stream}
+    connection = gateway.send("POST", "/v1/chat/completions", body)
+    assert all(b"min_tokens" not in line for line in connection.getresponse()) == is_met
+    connection.close()
+
+
 def test_fields_that_need_the_tokenizer(gateway):
     five = gateway.post("/tokenize", {"content": "5"}).json()["tokens"]
     assert text_of(gateway, COUNT | {"stop_token_ids": five}) == " 4, "

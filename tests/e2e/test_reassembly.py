@@ -67,7 +67,7 @@ CASES = {
     "a completion": (TEXT, COUNT, '"length"'),
     "a stopped completion": (TEXT, COUNT | {"stop": ["5"]}, '"stop"'),
     "a completion cut in a stop string": (TEXT, COUNT | {"stop": ", x", "max_tokens": 3}, "4,"),
-    "two prompts": (TEXT, {"prompt": ["1, 2,", "a, b,"]}, '"index": 1'),
+    "two prompts": (TEXT, {"prompt": ["1, 2,", "3, 4,"]}, '"index": 1'),
     "a native completion": (NATIVE, COUNT, '"limit"'),
     "a stopped native completion": (NATIVE, COUNT | {"stop": ["5"]}, '"word"'),
 }
@@ -109,6 +109,11 @@ def test_the_answer_equals_the_engines_own(gateway, name):
     reruns = gateway.metric("llama_gateway_replays_total")
     status, expected = ask_engine(gateway, path, body)
     assert evidence in json.dumps(expected, ensure_ascii=False)
+    if len(choices := expected.get("choices", ())) > 1:  # The engine counts only the first.
+        usage = expected["usage"]
+        usage["completion_tokens"] *= len(choices)
+        usage["prompt_tokens"] *= len(request.get("prompt", [""]))
+        usage["total_tokens"] = usage["prompt_tokens"] + usage["completion_tokens"]
     answer = gateway.post(path, body)
     assert (answer.status, comparable(answer.json())) == (status, comparable(expected))
     if name not in RERUN:
@@ -125,6 +130,12 @@ def test_the_answer_equals_the_engines_own(gateway, name):
 def test_a_new_turn_that_the_engine_cannot_begin_gets_the_remedy(gateway, fields, name):
     error = gateway.post(CHAT, BEGUN | fields).json()["error"]
     assert (error["param"], "PREFILL_ASSISTANT=false" in error["message"]) == (name, True)
+
+
+def test_a_tool_may_take_any_value_or_refer_to_itself(gateway):
+    schema = {"type": "object", "properties": {"value": True, "parent": {"$ref": "#"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    assert gateway.post(CHAT, FRANCE | {"tools": tools, "max_tokens": 1}).status == 200
 
 
 def test_the_flags_for_verbose_answers_and_new_turns():

@@ -259,3 +259,12 @@ def test_chat_joins_system_messages_for_a_template_that_takes_only_one(gateway):
     prompt = gateway.post("/apply-template", {"messages": messages}).json()["prompt"]
     assert prompt.startswith("<|im_start|>system\nA\n\nB<|im_end|>")
     assert prompt.rstrip().endswith("Go<|im_end|>\n<|im_start|>assistant")
+
+
+def test_a_custom_tool_gets_its_text(responses):
+    tool = {"type": "custom", "name": "patch"}
+    called = {"type": "custom_tool_call", "call_id": "a", "name": "patch", "input": "hello"}
+    options = {"tools": [tool], "tool_choice": tool, "parallel_tool_calls": False, **GREEDY}
+    with responses.stream(model="m", input=[GO, called] * 2 + [GO], **options) as stream:
+        (item,) = stream.get_final_response().output
+    assert (item.type, item.name, item.input) == ("custom_tool_call", "patch", "hello")

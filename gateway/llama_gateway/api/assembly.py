@@ -11,7 +11,7 @@ from typing import Self
 
 from llama_gateway.api import openai
 from llama_gateway.serving.dialect import Document
-from llama_gateway.serving.usage import Usage
+from llama_gateway.serving.usage import Usage, count, total
 
 # With any of these fields, a stream holds something other than the whole answer does.
 _UNEQUAL = (
@@ -71,6 +71,15 @@ class Assembly(ABC):
         for usage, choice in zip(usages, self.choices.values(), strict=True):
             openai.read_usage(usage, choice.closing)
         return usages
+
+    def closing(self) -> Document:
+        """The answer's last event, with the usage of all choices. The engine's has the first's."""
+        first = self.in_order()[0][1].closing
+        if len(self.choices) == 1:
+            return first
+        per_prompt = count(self.request, "n_cmpl") or count(self.request, "n") or 1
+        usage = total(self.usages(), per_prompt)
+        return first | {"usage": first["usage"] | openai.usage_fields(usage)}
 
     def in_order(self) -> list[tuple[int, Choice]]:
         return sorted(self.choices.items())

@@ -7,7 +7,7 @@ import orjson
 from llama_gateway.api import fields, openai, tools
 from llama_gateway.api.assembly import Assembly, Choice
 from llama_gateway.api.checks import conversation, generation, rules, tokens
-from llama_gateway.api.checks.rules import Edit, Rule, Table, each, harmless, refused
+from llama_gateway.api.checks.rules import Edit, Rule, Table, each, harmless, refused, refused_if
 from llama_gateway.api.job import Target
 from llama_gateway.api.spec import ApiSpec, needs_generator
 from llama_gateway.api.transcript import Transcript
@@ -17,6 +17,9 @@ from llama_gateway.serving.upstream import Upstream
 
 def _check(document: Document, target: Target) -> bool:
     changed = fields.check_messages(document)
+    switch = document.get("continue_final_message")
+    if isinstance(switch, str) and switch not in ("content", "reasoning_content"):
+        changed |= fields.coerce(document, "continue_final_message", bool)
     changed |= generation.check(_TABLE, document, target.features)
     return changed | tools.apply_choice(document, target.features.template_caps)
 
@@ -54,6 +57,10 @@ def _functions(edit: Edit, value: Any, name: str) -> None:
 def _thinking(edit: Edit, value: Any, name: str) -> None:
     """Anthropic's and DeepSeek's `thinking`, OpenRouter's `reasoning`, and Ollama's `think`."""
     given = value if isinstance(value, dict) else {"enabled": value}
+    if value in _EFFORTS:
+        given = {"effort": value}
+    elif value in ("true", "false"):
+        given = {"enabled": value == "true"}
     switch = given.get("enabled", given.get("type"))
     if switch in (True, False, "enabled", "disabled"):
         conversation.template_argument(edit, switch in (True, "enabled"), "enable_thinking")
@@ -63,6 +70,19 @@ def _thinking(edit: Edit, value: Any, name: str) -> None:
         edit.offer("reasoning_effort", effort)
 
 
+def _modalities(edit: Edit, value: Any, name: str) -> None:
+    asked = (each for each in generation.as_list(value) if each and not fields.is_blank(each))
+    if any(str(each).lower() != "text" for each in asked):
+        raise rules.unsupported(name, _TEXT_ONLY)
+
+
+def _has_media(request: Document) -> bool:
+    contents = (message.get("content") for message in request["messages"])
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, dict) and part.get("type") != "text" for part in parts)
+
+
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _TEXT_ONLY = "The engine answers only in text. /v1/audio/speech can have a backend of its own."
 _LAST_MESSAGE = "Honoured. See [The last message](#the-last-message)."
 _FOR_TEMPLATE = "Given to the chat template."
@@ -89,15 +109,23 @@ FIELDS: dict[str, Rule[Edit]] = {
     "truncate_prompt_tokens": Rule("400 if the conversation is longer."),
     "functions": Rule("400, unless `function_call` is `none`. Use `tools`.", _functions),
     "function_call": harmless("It applies only to `functions`."),
-    "toolConfig": refused("Send them as 'tools'."),
-    "audio": refused(_TEXT_ONLY),
-    "modalities": refused(_TEXT_ONLY, unless=["text"]),
+    "toolConfig": refused("Send them as 'tools'.", unless={"tools": []}),
+    "modalities": Rule(f"400, unless it is `text`. {_TEXT_ONLY}", _modalities),
+    "audio": refused_if(
+        lambda request: not request.get("modalities"),
+        "unless `modalities` is `text`",
+        refused(_TEXT_ONLY),
+    ),
     "web_search_options": refused("There is no search here. Offer a tool.", empty=(None, "")),
     "moderation": refused("No moderation model runs here. Leave this out."),
     "chat_template": refused("The template is set at start, with SM_LLAMA_CPP_CHAT_TEMPLATE."),
     **each(
         "mm_processor_kwargs media_io_kwargs",
-        refused("Images are sized at start, with SM_LLAMA_CPP_IMAGE_MAX_TOKENS."),
+        refused_if(
+            _has_media,
+            "beside media",
+            refused("Images are sized at start, with SM_LLAMA_CPP_IMAGE_MAX_TOKENS."),
+        ),
     ),
     "include_reasoning": harmless("Reasoning comes apart from the answer, in `reasoning_content`."),
     "add_special_tokens": harmless("The chat template adds them."),
@@ -131,9 +159,7 @@ class _Assembly(Assembly):
             {"finish_reason": choice.finish_reason, "index": index, "message": _message(choice)}
             for index, choice in choices
         ]
-        return orjson.dumps(
-            choices[0][1].closing | {"choices": entries, "object": "chat.completion"}
-        )
+        return orjson.dumps(self.closing() | {"choices": entries, "object": "chat.completion"})
 
 
 def _add_delta(choice: Choice, delta: Document) -> None:

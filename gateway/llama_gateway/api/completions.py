@@ -7,7 +7,7 @@ import orjson
 from llama_gateway.api import fields, openai
 from llama_gateway.api.assembly import Assembly
 from llama_gateway.api.checks import generation, rules, tokens
-from llama_gateway.api.checks.rules import Edit, Rule, Table, each, refused
+from llama_gateway.api.checks.rules import Edit, Rule, Table, each, harmless, refused, refused_if
 from llama_gateway.api.job import Target
 from llama_gateway.api.spec import ApiSpec, needs_generator
 from llama_gateway.api.transcript import Transcript, extend_prompt
@@ -39,6 +39,8 @@ def _cannot(remedy: str) -> Rule[Edit]:
     return Rule(f"400. {remedy}", apply)
 
 
+_NO_TEMPLATE = refused("A prompt gets no chat template. Send 'messages' to chat instead.")
+
 # llama.cpp's own /completion and /infill have these too.
 PROMPT_FIELDS: dict[str, Rule[Edit]] = {
     "prompt": rules.HONOURED,
@@ -48,11 +50,14 @@ PROMPT_FIELDS: dict[str, Rule[Edit]] = {
     ),
     "truncate_prompt_tokens": Rule("Only that many of the prompt's last tokens are kept."),
     "truncation_side": Rule("`right` keeps the first tokens instead."),
-    "add_special_tokens": refused("Send token ids to leave them out.", unless=True),
-    **each(
-        "tools functions system system_prompt chat_template chat_template_kwargs",
-        refused("A prompt gets no chat template. Send 'messages' to chat instead."),
+    "add_special_tokens": Rule("`false` leaves out the start token that the model adds."),
+    **each("functions system system_prompt", _NO_TEMPLATE),
+    "tools": refused_if(
+        lambda request: request.get("tool_choice") != "none",
+        "unless `tool_choice` is `none`",
+        _NO_TEMPLATE,
     ),
+    **each("chat_template chat_template_kwargs", harmless("A prompt gets no chat template.")),
     "image_data": refused("Send images in chat, or in the prompt's 'multimodal_data'."),
 }
 FIELDS = PROMPT_FIELDS | {
@@ -86,7 +91,7 @@ class _Assembly(Assembly):
             | {"finish_reason": each.finish_reason}
             for index, each in choices
         ]
-        return orjson.dumps(choices[0][1].closing | {"choices": entries})
+        return orjson.dumps(self.closing() | {"choices": entries})
 
 
 class _Transcript(Transcript):

@@ -1,11 +1,10 @@
 """Embeddings. The engine ignores `dimensions`, so the gateway shortens the vectors."""
 
 import base64
-import logging
 import math
 import struct
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import orjson
@@ -20,8 +19,6 @@ from llama_gateway.api.workers import offload
 from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Features, Reply
-
-log = logging.getLogger(__name__)
 
 _INPUTS = ("input", "content")
 _SEND_TEXT = (
@@ -45,16 +42,7 @@ def _input(edit: Edit, value: Any, name: str) -> None:
     if 0 < edit.features.vocabulary <= (highest := max(ids, default=0)):
         message = f"'{name}' has the token id {highest}, which this model lacks. {_SEND_TEXT}"
         raise invalid(name, message)
-    _warn_once(edit.features.model, f"A request sent token ids to embed. {_SEND_TEXT}")
-
-
-def _task(edit: Edit, value: Any, name: str) -> None:
-    _warn_once(edit.features.model, f"A request set '{name}', which has no effect. {_NO_PREFIX}")
-
-
-@cache
-def _warn_once(model: str, message: str) -> None:
-    log.warning("%s", message)
+    rules.warn_once(edit.features.model, f"A request sent token ids to embed. {_SEND_TEXT}")
 
 
 def _normalize(edit: Edit, value: Any, name: str) -> None:
@@ -87,9 +75,7 @@ FIELDS: dict[str, Rule[Edit]] = {
     **truncation.FIELDS,
     "prompt_name": refused(f"A GGUF file holds no named prompts. {_NO_PREFIX}"),
     "instruction": refused("Put it before each text, as the model's card shows."),
-    **each(
-        "input_type task_type task", Rule(f"No effect, and a warning, once. {_NO_PREFIX}", _task)
-    ),
+    **each("input_type task_type task", rules.warned(_NO_PREFIX)),
     "add_special_tokens": refused("Send token ids to leave them out.", unless=True),
     "late_chunking": refused("Each input is embedded by itself."),
     "embed_dtype": refused(_FLOATS, unless="float32"),

@@ -16,14 +16,16 @@ _WHOLE = """max_tokens max_completion_tokens max_output_tokens n_predict n n_cmp
     n_indent n_probs n_cache_reuse top_k top_logprobs seed min_keep mirostat repeat_last_n id_slot
     dry_allowed_length dry_penalty_last_n t_max_predict_ms best_of dimensions embd_normalize top_n
     reasoning_budget_tokens thinking_budget_tokens thinking_token_budget max_new_tokens num_predict
-    min_tokens min_new_tokens num_beams num_return_sequences random_seed truncate_prompt_tokens"""
+    min_tokens min_new_tokens num_beams num_return_sequences random_seed truncate_prompt_tokens
+    max_gen_len max_tokens_to_sample maxTokens maxOutputTokens topK"""
 _REAL = """temperature top_p min_p typical_p top_n_sigma frequency_penalty presence_penalty
     repeat_penalty dry_multiplier dry_base dynatemp_range dynatemp_exponent mirostat_tau
-    mirostat_eta xtc_probability xtc_threshold repetition_penalty"""
+    mirostat_eta xtc_probability xtc_threshold repetition_penalty topP typical"""
 _SWITCHES = """stream echo cache_prompt ignore_eos parallel_tool_calls add_generation_prompt
     return_tokens return_progress timings_per_token post_sampling_probs return_text add_special
     parse_special with_pieces do_sample enable_thinking use_beam_search skip_special_tokens
-    include_stop_str_in_output add_special_tokens normalize raw_scores return_documents"""
+    include_stop_str_in_output add_special_tokens normalize raw_scores return_documents
+    ignore_eos_token"""
 _TYPES: dict[str, type] = {
     **dict.fromkeys(_WHOLE.split(), int),
     **dict.fromkeys(_REAL.split(), float),
@@ -34,6 +36,11 @@ _STRUCTURED = """tools functions response_format logit_bias stream_options chat_
     stop_token_ids bad_words guided_choice structured_outputs parameters options extra_body
     model_kwargs json_schema guided_json lora"""
 _STRUCTURES = frozenset(_STRUCTURED.split())
+# In a request to generate, `false` and words such as "null" can only mean "not set" in these.
+_OPTIONAL = """system system_prompt instructions image images suffix grammar guided_grammar ebnf
+    regex guided_regex guided_decoding response_schema eos_token_id documents text output_config
+    output_format include"""
+_MAY_BE_BLANK = frozenset(_OPTIONAL.split())
 _LONGEST_STRUCTURE = 256 * 1024
 _WANTED = {int: "a whole number", float: "a number", bool: "true or false"}
 # The engine silently drops these fields when they have another type.
@@ -72,7 +79,7 @@ def _number(text: str) -> float | None:
 
 
 def is_blank(value: Any) -> bool:
-    return isinstance(value, str) and value[:64].strip().lower() in _BLANKS
+    return isinstance(value, str) and len(value) <= 64 and value.strip().lower() in _BLANKS
 
 
 def coerce(holder: Document, name: str, wanted: type) -> bool:
@@ -100,14 +107,22 @@ def coerce_scalars(document: Document) -> bool:
 def read_structures(document: Document) -> bool:
     changed = False
     for name in document.keys() & _STRUCTURES:
-        if type(text := document[name]) is not str:
+        if type(text := document[name]) is not str and text is not False:
             continue
-        if is_blank(text):
+        if text is False or is_blank(text):
             del document[name]
-        elif len(text) <= _LONGEST_STRUCTURE and text.lstrip()[0] in "[{" and is_json(text):
+        elif len(text) <= _LONGEST_STRUCTURE and text.lstrip()[:1] in "[{" and is_json(text):
             document[name] = parse(text.encode())[0]
         changed |= document.get(name) is not text
     return changed
+
+
+def drop_placeholders(document: Document) -> bool:
+    given = document.keys() & _MAY_BE_BLANK
+    blank = [name for name in given if document[name] is False or is_blank(document[name])]
+    for name in blank:
+        del document[name]
+    return bool(blank)
 
 
 def check_containers(document: Document) -> None:

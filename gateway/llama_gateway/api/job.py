@@ -12,6 +12,7 @@ from multidict import CIMultiDict
 from llama_gateway.api import adapters, defaults, engine_errors
 from llama_gateway.api.body import documents
 from llama_gateway.api.demand import demand_of
+from llama_gateway.api.min_tokens import long_enough
 from llama_gateway.api.schemas.answers import checked
 from llama_gateway.api.workers import offload
 from llama_gateway.config import AdapterSpec
@@ -122,7 +123,7 @@ class Job:
         )
         events = model.open(call, self.request)
         if document and features.llama:
-            events = checked(events, document)
+            events = long_enough(checked(events, document), document)
         if target.adapter:
             events = adapters.renamed(events, features.model, target.adapter.name)
         if self.slots is None:

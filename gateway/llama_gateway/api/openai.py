@@ -23,6 +23,15 @@ def read_usage(usage: Usage, record: Document) -> None:
     usage.read_timings(record)
 
 
+def usage_fields(usage: Usage) -> Document:
+    return {
+        "completion_tokens": usage.generated,
+        "prompt_tokens": usage.prompt,
+        "total_tokens": usage.prompt + usage.generated,
+        "prompt_tokens_details": {"cached_tokens": usage.cached},
+    }
+
+
 def choice_of(record: Document) -> int | None:
     choices = record.get("choices")
     return count(choices[0], "index") if isinstance(choices, list) and choices else None

@@ -160,6 +160,13 @@ async def test_every_spelling_of_a_schema_reaches_the_engine(route, fields):
         (CHAT, {"tool_choice": "AUTO"}, {"tool_choice": "auto"}),
         (CHAT, {"inferenceConfig": {"maxTokens": 2, "topP": 1}}, {"max_tokens": 2, "top_p": 1}),
         (CHAT, {"generationConfig": {"maxOutputTokens": 2}}, {"max_tokens": 2}),
+        (CHAT, {"maxTokens": "2", "topP": "0.5"}, {"max_tokens": 2, "top_p": 0.5}),
+        (
+            CHAT,
+            {"think": "low", "stop": False},
+            {"think": "low", "reasoning_effort": "low", "stop": []},
+        ),
+        (CHAT, {"max_tokens": 2**32, "stop": '["a"]'}, {"max_tokens": 2**31 - 1, "stop": ["a"]}),
         (CHAT, {"eos_token_id": 5}, {"stop": ["a"], "preserved_tokens": ["a"]}),
         (
             CHAT,
@@ -185,6 +192,48 @@ async def test_fields_mean_what_their_sender_meant(route, fields, expected):
 
 
 @pytest.mark.parametrize(
+    ("route", "fields"),
+    [
+        (CHAT, {"skip_special_tokens": False, "min_tokens": 1}),
+        (CHAT, {"num_beams": 0, "guidance_scale": "1.0", "toolConfig": {"tools": []}}),
+        (CHAT, {"temperature": 0, "tfs_z": 0.9, "top_a": 0.1, "best_of": 2}),
+        (CHAT, {"modalities": "TEXT", "audio": {"voice": "alloy"}}),
+        (CHAT, {"mm_processor_kwargs": {"max_pixels": 9}}),
+        (CHAT, {"lora": [{"id": 7, "scale": 0}], "logit_bias": {"999": 0}}),
+        (CHAT, {"stop_token_ids": 128009, "eos_token_id": -1}),
+        (CHAT, {"continue_final_message": "false", "images": [None]}),
+        (TEXT, {"chat_template_kwargs": {"a": 1}, "tools": [TOOL], "tool_choice": "none"}),
+    ],
+)
+async def test_fields_that_change_nothing_are_not_refused(route, fields):
+    request = await sent(route, fields)
+    assert request.items() >= PLAIN[route].items()
+    assert not any(map(request.get, ["stop", "lora", "ignore_eos", "continue_final_message"]))
+
+
+@pytest.mark.parametrize("value", [False, "null", "undefined"])
+async def test_a_placeholder_is_no_prompt_image_or_constraint(value):
+    names = "system image grammar guided_regex response_format json_schema logit_bias tools lora"
+    assert await sent(CHAT, dict.fromkeys(names.split(), value)) == PLAIN[CHAT]
+
+
+async def test_a_prompt_can_go_without_the_start_token():
+    async def backend(call):
+        start = [1] if call.document.get("add_special") else []
+        return reply({"tokens": start + [5] * len(call.document.get("content", ""))})
+
+    pipeline = Recorder(backend, Features(2, True))
+    await pipeline.post({"prompt": ["a", "bc", [7]], "add_special_tokens": False}, TEXT)
+    assert pipeline.calls[-1].document["prompt"] == [[5], [5, 5], [7]]
+
+
+async def test_a_bound_beyond_64_bits_is_not_sent():
+    schema = {"type": "integer", "minimum": 0}
+    request = await sent(TEXT, {"json_schema": schema | {"maximum": 1e308}})
+    assert request["json_schema"] == schema
+
+
+@pytest.mark.parametrize(
     ("route", "name", "value"),
     [
         (CHAT, "functions", [{"name": "f"}]),
@@ -196,7 +245,8 @@ async def test_fields_mean_what_their_sender_meant(route, fields, expected):
         (CHAT, "guided_regex", "(?=a)b"),
         (CHAT, "guided_grammar", "start: WORD"),
         (TEXT, "tools", [TOOL]),
-        (TEXT, "min_tokens", 5),
+        (TEXT, "tfs_z", 0.9),
+        (CHAT, "audio", {"voice": "alloy"}),
         (NATIVE, "use_beam_search", True),
         (None, "adapters", "mine"),
         *[(route, "lora", [{"id": 7, "scale": 1}]) for route in PLAIN],

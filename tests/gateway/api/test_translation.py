@@ -41,6 +41,8 @@ FUNCTION = {"type": "function", "name": "f", "parameters": SCHEMA}
 TOOL = {"name": "f", "input_schema": SCHEMA}
 CHAT_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": SCHEMA}}
 CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a":1}'}}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 ENFORCED = {"type": "json_schema", "json_schema": {"name": "answer", "schema": SCHEMA}}
 
 
@@ -100,6 +102,14 @@ def test_every_field_of_the_sdks_has_a_rule(table, request_type):
         (RESPONSES, {"text": {"format": {"schema": SCHEMA}}}, {"response_format": ENFORCED}),
         (RESPONSES, {"response_format": ENFORCED}, {"response_format": ENFORCED}),
         (RESPONSES, {"tools": [{"type": "web_search"}, FUNCTION]}, {"tools": [CHAT_TOOL]}),
+        (RESPONSES, {"tools": [FUNCTION, {"type": "image_generation"}]}, {"tools": [CHAT_TOOL]}),
+        (RESPONSES, {"tools": [{"type": "mcp"}], "tool_choice": "none"}, {"tool_choice": "none"}),
+        (RESPONSES, {"text": {"format": "text"}, "include": "a", "instructions": "null"}, {}),
+        (RESPONSES, {"reasoning": "low"}, {"reasoning": "low", "reasoning_effort": "low"}),
+        (MESSAGES, {"thinking": False}, {"thinking": False} | NO_THINKING),
+        (MESSAGES, {"metadata": "a", "stop_sequences": [None], "system": False}, {}),
+        (MESSAGES, {"output_format": {"type": "text"}}, {"response_format": {"type": "text"}}),
+        (MESSAGES, {"tools": [SEARCH, TOOL | {"type": "function"}]}, {"tools": [CHAT_TOOL]}),
         (RESPONSES, {"tools": [CHAT_TOOL]}, {"tools": [CHAT_TOOL]}),
         (
             RESPONSES,
@@ -158,6 +168,8 @@ ITEMS = [
 ]
 ANSWERED = [
     {"type": "redacted_thinking", "data": "x"},
+    {"type": "server_tool_use", "id": "2", "name": "web_search", "input": {}},
+    {"type": "web_search_tool_result", "tool_use_id": "2", "content": []},
     {"type": "thinking", "thinking": "Hmm.", "signature": ""},
     {"type": "text", "text": "Wait.", "citations": None},
     {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}},
@@ -196,6 +208,11 @@ async def test_the_model_is_told_that_a_tool_failed(pipeline):
     assert chat["messages"][0]["content"] == "The tool failed.\n[2]"
 
 
+async def test_a_tools_own_data_is_shown_as_json(pipeline):
+    chat = await sent(pipeline, MESSAGES, said(MESSAGES, RESULT | {"content": {"a": 1}}))
+    assert chat["messages"][0]["content"] == '{"a":1}'
+
+
 @pytest.mark.parametrize("charset", ["utf-8", "utf-8-sig", "utf-16"])
 async def test_a_text_file_is_read_as_it_was_saved(pipeline, charset):
     file = {"type": "input_file", "filename": "a.txt", "file_data": encoded("é".encode(charset))}
@@ -216,8 +233,8 @@ IN_INPUT, IN_MESSAGES = "input[0].content[0]", "messages[0].content[0]"
         (RESPONSES, {"n": 2}, "n", "one answer"),
         (RESPONSES, {"text": "json"}, "text", "an object"),
         (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format", "'schema'"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools", "'web_search'"),
-        (RESPONSES, {"tools": [FUNCTION, {"type": "mcp"}]}, "tools[1]", "'mcp'"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0]", "'web_search'"),
+        (RESPONSES, {"tools": [FUNCTION, {"type": "custom"}]}, "tools[1]", "'custom'"),
         (
             RESPONSES,
             said(RESPONSES, {"type": "input_file", "file_data": PDF["data"]}),
@@ -336,6 +353,25 @@ async def test_a_responses_stream_of_every_kind_of_output():
     assert (first.namespace, first.name, first.arguments, second.name) == ("n", "f", '{"a":1}', "g")
     done = [event for event in events if event.type == "response.output_item.done"]
     assert [(event.output_index, event.item) for event in done] == list(enumerate(output))
+
+
+async def test_a_custom_tool_is_called_and_its_call_is_read_back():
+    pieces = [call(0, name="patch", arguments='{"input":"a'), call(0, arguments='\\nb"}')]
+    pipeline = streaming(*[[*pieces, chunk("tool_calls")]] * 2)
+    tool = {"type": "custom", "name": "patch"}
+    tool["format"] = {"type": "grammar", "syntax": "lark", "definition": "start: LINES"}
+    _, events = await events_of(pipeline, RESPONSES, tools=[tool])
+    (item,) = events[-1].response.output
+    assert (item.type, item.name, item.input) == ("custom_tool_call", "patch", "a\nb")
+    assert [event.delta for event in events if event.type.endswith("delta")] == ["a\nb"]
+
+    result = {"type": "custom_tool_call_output", "call_id": item.call_id, "output": "Done"}
+    await events_of(pipeline, RESPONSES, tools=[tool], input=[HI, item.model_dump(), result])
+    chat = pipeline.calls[-1].document
+    _, called, answered = chat["messages"]
+    assert json.loads(called["tool_calls"][0]["function"]["arguments"]) == {"input": "a\nb"}
+    assert answered["content"] == "Done"
+    assert "start: LINES" in chat["tools"][0]["function"]["description"]
 
 
 @pytest.mark.parametrize("display", ["summarized", "omitted"])

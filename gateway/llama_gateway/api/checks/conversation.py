@@ -1,5 +1,7 @@
 """Chat's messages and tools, as SDKs, agent frameworks and other servers' clients write them."""
 
+import re
+from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -8,13 +10,22 @@ from llama_gateway.api.body import documents
 from llama_gateway.api.checks import content
 from llama_gateway.api.checks.rules import Edit, unsupported
 from llama_gateway.api.schemas.rewrite import for_engine
-from llama_gateway.errors import invalid
+from llama_gateway.errors import GatewayError, invalid
 from llama_gateway.serving.dialect import Document
 
 _SYSTEM = ("system", "developer")
 _TOOL_KEYS = {key: key for key in ("name", "description", "parameters", "strict")}
 _TOOL_KEYS["input_schema"] = "parameters"
 _OPTIONAL = ("name", "tool_call_id", "reasoning_content")  # The engine refuses a null in these.
+# This finds `true` or `false` as a schema, and a reference to the whole. The engine refuses both.
+_UNREADABLE = re.compile(
+    rb"""
+      "\$ref":"\#"
+    | "(?!(additionalProperties|default|const|nullable|uniqueItems|deprecated|readOnly)")
+      [^"]{1,64}":(true|false)
+    """,
+    re.VERBOSE,
+)
 _NEW_TURN = (
     "The engine continues an assistant's last message, and cannot begin another after it. "
     "End with a user's message, or start the server with SM_LLAMA_CPP_PREFILL_ASSISTANT=false."
@@ -105,13 +116,15 @@ def _readable(arguments: Any) -> Any:
 
 
 def _attach(message: Edit, images: Any, place: str) -> None:
-    images = images if isinstance(images, list) else [images]
+    images = [each for each in (images if isinstance(images, list) else [images]) if each]
+    if not images:
+        return
     given = message.document.get("content") or []
     if isinstance(given, str):
         given = [{"type": "text", "text": given}]
     if not (isinstance(given, list) and all(isinstance(each, str) for each in images)):
         raise invalid(place, f"'{place}' must hold base64, data URIs or URLs, beside a text.")
-    parts = [{"type": "image_url", "image_url": {"url": each}} for each in images if each]
+    parts = [{"type": "image_url", "image_url": {"url": each}} for each in images]
     message.put("content", parts + given)
 
 
@@ -148,7 +161,7 @@ def _texts(value: Any, place: str) -> list[str]:
 
 
 def tools(edit: Edit, value: Any, name: str) -> None:
-    """The model is shown a tool's schema, so only a strict one is rewritten for the engine."""
+    """The model is shown a tool's schema, so it is rewritten only if strict or unreadable."""
     for index, tool in enumerate(value if isinstance(value, list) else ()):
         if not (isinstance(tool, dict) and tool.get("type") in (None, "function")):
             continue
@@ -166,6 +179,9 @@ def tools(edit: Edit, value: Any, name: str) -> None:
         schema = function.get("parameters")
         if function.get("strict") is True and isinstance(schema, dict):
             inner.put("parameters", for_engine(schema, f"{name}[{index}]"))
+        elif isinstance(schema, dict) and _UNREADABLE.search(orjson.dumps(schema)):
+            with suppress(GatewayError):  # The engine then says what it cannot read.
+                inner.put("parameters", dict(for_engine(schema, name)))
         edit.changed |= inner.changed
 
 

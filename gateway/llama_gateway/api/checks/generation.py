@@ -3,6 +3,7 @@
 from typing import Any
 
 from llama_gateway.api import fields
+from llama_gateway.api.body import documents
 from llama_gateway.api.checks import formats
 from llama_gateway.api.checks.rules import (
     CACHING,
@@ -16,8 +17,10 @@ from llama_gateway.api.checks.rules import (
     each,
     harmless,
     refused,
+    refused_if,
     spelling_of,
     unsupported,
+    warned,
 )
 from llama_gateway.errors import invalid
 from llama_gateway.serving.dialect import Document
@@ -28,14 +31,19 @@ _ENVELOPES = (
     *("generation_config", "generationConfig", "inferenceConfig"),
 )
 _LIMITS = ("n_predict", "max_completion_tokens", "max_tokens")
+_MOST_TOKENS = 2**31 - 1  # The engine keeps only 32 bits of a limit, and reads 2**32 as 0.
 
 
 def check(table: Table, document: Document, features: Features) -> bool:
     edit = Edit(document, features)
     if not document.keys().isdisjoint(_ENVELOPES):
         _open_envelopes(edit)
+    edit.changed |= fields.drop_placeholders(document)
     fields.check_containers(document)
     table.apply(edit)
+    for name in _LIMITS:
+        if (document.get(name) or 0) > _MOST_TOKENS:
+            edit.put(name, _MOST_TOKENS)
     return edit.changed
 
 
@@ -51,13 +59,15 @@ def _open_envelopes(edit: Edit) -> None:
 
 def _stop(edit: Edit, value: Any, name: str) -> None:
     """An empty stop string would end the answer at once."""
-    stops = [each for each in (value if isinstance(value, list) else [value]) if each not in EMPTY]
+    if isinstance(value, str) and value.startswith('["') and documents.is_json(value):
+        value = documents.parse(value.encode())[0]  # A form sends its list as a text.
+    stops = list(filter(None, as_list(value)))
     if not all(isinstance(each, str) for each in stops):
         raise invalid(name, f"'{name}' must be a text or a list of texts.")
     if name != "stop":
         edit.drop(name)
         add_stops(edit, stops)
-    elif isinstance(value, list):
+    elif not isinstance(value, str):
         edit.put(name, stops)
 
 
@@ -75,17 +85,17 @@ def _logit_bias(edit: Edit, value: Any, name: str) -> None:
         token = pair[0]
         if isinstance(value, dict) and token.removeprefix("-").isdecimal():
             token = fields.convert(name, token, int)
-        if isinstance(token, int):
-            check_token(name, token, edit.features)
         if pair[1] is not False and type(pair[1]) not in (int, float):
             pair[1], edit.changed = fields.convert(name, pair[1], float), True
+        is_biased = pair[1] is False or pair[1] != 0
+        if isinstance(token, int) and is_biased and not is_token(token, edit.features):
+            message = f"'{name}' has the token id {token}, which this model lacks."
+            raise invalid(name, f"{message} Get its own ids from /tokenize.")
     edit.put(name, dict(pairs) if isinstance(value, dict) else pairs)
 
 
-def check_token(name: str, token: int, features: Features) -> None:
-    if token < 0 or token >= (features.vocabulary or token + 1):
-        message = f"'{name}' has the token id {token}, which this model lacks."
-        raise invalid(name, f"{message} Get its own ids from /tokenize.")
+def is_token(token: int, features: Features) -> bool:
+    return 0 <= token < (features.vocabulary or token + 1)
 
 
 def _lora(edit: Edit, value: Any, name: str) -> None:
@@ -94,14 +104,15 @@ def _lora(edit: Edit, value: Any, name: str) -> None:
     adapters, count = [], edit.features.adapters
     for adapter in value:
         number = fields.convert("lora.id", adapter.get("id"), int)
+        scale = 1 if adapter.get("scale") is None else adapter["scale"]  # The engine assumes 0.
+        scale = fields.convert("lora.scale", scale, float)
         if count is not None and not 0 <= number < count:
+            if not scale:
+                continue
             loaded = f"Use an id below {count}" if count else "Load one with --lora"
             remedy = f"{loaded}, or ask for a named adapter with 'model'"
             raise invalid(name, f"'lora' names adapter {number}, which is not loaded. {remedy}.")
-        scale = 1 if adapter.get("scale") is None else adapter["scale"]  # The engine assumes 0.
-        adapters.append(
-            adapter | {"id": number, "scale": fields.convert("lora.scale", scale, float)}
-        )
+        adapters.append(adapter | {"id": number, "scale": scale})
     edit.put(name, adapters)
 
 
@@ -119,8 +130,11 @@ def _max_length(edit: Edit, value: Any, name: str) -> None:
 def _end_tokens(edit: Edit, value: Any, name: str) -> None:
     edit.drop(name)
     given = edit.document.get("stop_token_ids") or []
-    if isinstance(given, list):
-        edit.put("stop_token_ids", given + (value if isinstance(value, list) else [value]))
+    edit.put("stop_token_ids", as_list(given) + as_list(value))
+
+
+def as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _do_sample(edit: Edit, value: Any, name: str) -> None:
@@ -130,14 +144,16 @@ def _do_sample(edit: Edit, value: Any, name: str) -> None:
 
 def _min_tokens(edit: Edit, least: Any, name: str) -> None:
     limit = next((n for n in map(edit.document.get, _LIMITS) if n is not None), -1)
-    if 0 <= limit <= least:
+    if 0 <= limit <= least:  # A smaller minimum is checked in the answer.
         edit.put("ignore_eos", True)
-    elif least > 0 and not edit.document.get("ignore_eos"):
-        raise unsupported(name, "The engine can hold only an exact length. Set it to 'max_tokens'.")
+
+
+def _samples(document: Document) -> bool:
+    return bool(document.get("temperature") != 0)
 
 
 def _best_of(edit: Edit, value: Any, name: str) -> None:
-    if value > (edit.document.get("n") or 1):
+    if value > (edit.document.get("n") or 1) and _samples(edit.document):
         raise invalid(
             name, f"llama-server cannot honour '{name}'. Ask for 'n' answers, and choose."
         )
@@ -156,6 +172,8 @@ def _positive(engine_name: str, note: str) -> Rule[Edit]:
 
 _NO_BEAMS = "The engine has no beam search. Leave this out."
 _NO_SAMPLER = "The engine has no such sampler. Leave this out."
+_WHEN_SAMPLING = "unless `temperature` is 0"
+_NO_SCALED_SAMPLER = refused(_NO_SAMPLER, unless=1, empty=(*EMPTY, 0))
 _NO_LOGPROBS = "The engine gives probabilities only for the likeliest tokens of the answer."
 _NO_EXTRAS = "The answer cannot hold this. /tokenize and /apply-template give a prompt's details."
 _ENVELOPE: Rule[Edit] = Rule("An object's members count as fields of the request.")
@@ -183,30 +201,36 @@ FIELDS: dict[str, Rule[Edit]] = {
     "do_sample": Rule("`false` sets the temperature to 0.", _do_sample),
     **each("stop stop_sequences stopSequences", Rule("Honoured. Empty texts are left out.", _stop)),
     "eos_token_id": Rule("Added to `stop_token_ids`.", _end_tokens),
-    "stop_token_ids": Rule("The tokens' texts become stop strings."),
+    "stop_token_ids": Rule(
+        "The tokens' texts become stop strings. Ids that the model lacks are left out."
+    ),
     "logit_bias": Rule("Honoured. An id that the model lacks gets a 400.", _logit_bias),
     "bad_words": Rule("Words of one token are banned. A longer one gets a 400."),
     "lora": Rule("Honoured. An adapter that is not loaded gets a 400.", _lora, (None, "", {})),
     **each(
         "min_tokens min_new_tokens",
-        Rule("Honoured if it equals `max_tokens`, and otherwise a 400.", _min_tokens),
+        Rule(
+            "Honoured if it equals `max_tokens`. Otherwise a shorter answer is a 400.", _min_tokens
+        ),
     ),
-    "best_of": Rule("400 if it is above `n`.", _best_of),
+    "best_of": Rule(f"400 if it is above `n`, {_WHEN_SAMPLING}.", _best_of),
     "include_stop_str_in_output": Rule("400 beside `stop`.", _include_stop),
     **formats.FIELDS,
     **each("adapter_id adapters lora_request", refused("Name an adapter in 'model'.")),
     "use_beam_search": refused(_NO_BEAMS),
-    "num_beams": refused(_NO_BEAMS, unless=1),
+    "num_beams": refused(_NO_BEAMS, unless=1, empty=(*EMPTY, 0)),
     **each("allowed_token_ids logits_processors", refused("Use 'logit_bias' or 'grammar'.")),
     **each("no_repeat_ngram_size repetition_detection", refused("Use 'dry_multiplier'.")),
-    **each("top_a watermark watermarking penalty_alpha", refused(_NO_SAMPLER)),
-    **each("epsilon_cutoff eta_cutoff smoothing_factor", refused(_NO_SAMPLER)),
-    **each("tfs tfs_z guidance_scale", refused(_NO_SAMPLER, unless=1, empty=(*EMPTY, 0))),
+    **each("watermark watermarking penalty_alpha", refused(_NO_SAMPLER)),
+    "guidance_scale": _NO_SCALED_SAMPLER,
+    **each(
+        "top_a epsilon_cutoff eta_cutoff smoothing_factor",
+        refused_if(_samples, _WHEN_SAMPLING, refused(_NO_SAMPLER)),
+    ),
+    **each("tfs tfs_z", refused_if(_samples, _WHEN_SAMPLING, _NO_SCALED_SAMPLER)),
     **each("prompt_logprobs logprob_token_ids", refused(_NO_LOGPROBS)),
     **each("return_token_ids return_tokens_as_token_ids return_prompt_text", refused(_NO_EXTRAS)),
-    "skip_special_tokens": refused(
-        "Leave this out. The engine's --special shows them.", unless=True
-    ),
+    "skip_special_tokens": warned("The engine's --special shows them.", unless=True),
     "prompt_embeds": refused("The engine takes only text and tokens."),
     **each("length_penalty early_stopping", harmless("It applies only to beam search.")),
     "spaces_between_special_tokens": harmless("Special tokens are not shown."),

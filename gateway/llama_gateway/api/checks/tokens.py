@@ -29,6 +29,17 @@ class Tokenizer:
         ]
         return tokens
 
+    async def encode_bare(self, prompt: Any) -> Any:
+        """A prompt or a list of them as ids, to which the engine adds no tokens of its own."""
+        match prompt:
+            case str():
+                return await self.encode(prompt)
+            case [str(text), *rest] if any(type(each) is int for each in rest):
+                return [*await self.encode(text), *rest]  # Only a leading text gets them.
+            case list() if not any(type(each) is int for each in prompt):
+                return [await self.encode_bare(each) for each in prompt]
+        return prompt
+
     async def decode(self, tokens: list[int]) -> str:
         return str((await self._ask("/detokenize", tokens=tokens))["content"])
 
@@ -90,12 +101,15 @@ def _part(text: str, limit: int, *, keep_end: bool) -> str:
 
 async def prepare(job: Job, target: Target, document: Document) -> bool:
     """Mend a request to generate text, once its media are loaded. Say whether it changed."""
-    if not any(map(document.get, _NAMES)):
+    is_bare = document.get("add_special_tokens") is False and "messages" not in document
+    if not (is_bare or any(map(document.get, _NAMES))):
         return False
     edit, tokenizer = Edit(document, target.features), Tokenizer(job, target)
-    if tokens := [fields.convert("stop_token_ids", n, int) for n in _list(edit, "stop_token_ids")]:
-        for token in tokens:
-            generation.check_token("stop_token_ids", token, target.features)
+    if is_bare and await tokenizer.encode("", special=True):
+        edit.put("prompt", await tokenizer.encode_bare(document.get("prompt")))
+    given = [fields.convert("stop_token_ids", n, int) for n in _list(edit, "stop_token_ids")]
+    # The model cannot write an id that it lacks, so such an id would never stop it.
+    if tokens := [token for token in given if generation.is_token(token, target.features)]:
         stops = list(filter(None, [await tokenizer.decode([token]) for token in tokens]))
         generation.add_stops(edit, stops)
         edit.offer("preserved_tokens", stops)  # A special token has no text otherwise.
@@ -107,8 +121,8 @@ async def prepare(job: Job, target: Target, document: Document) -> bool:
 
 
 def _list(edit: Edit, name: str) -> list[Any]:
-    items = edit.document.get(name) or []
-    if not isinstance(items, list) or len(items) > _MOST_ITEMS:
+    items = generation.as_list(edit.document.get(name) or [])
+    if len(items) > _MOST_ITEMS:
         raise invalid(name, f"'{name}' must be a list of at most {_MOST_ITEMS} items.")
     edit.drop(name)
     return [item for item in items if item not in (None, "")]

@@ -35,13 +35,13 @@ class Selection:
 def read(holder: Document) -> Selection:
     """The `pages` and `dpi` of an OCR request or of a file part."""
     dpi = holder.get("dpi")
-    dpi = None if dpi in (None, "") else fields.convert("dpi", dpi, int)
+    dpi = None if dpi is None or fields.is_blank(dpi) else fields.convert("dpi", dpi, int)
     if dpi is not None and dpi not in limits.PDF_DPIS:
         least, most = limits.PDF_DPIS[0], limits.PDF_DPIS[-1]
         raise invalid("dpi", f"'dpi' must be from {least} to {most}, not {dpi}.")
     pages = holder.get("pages")
     text = ",".join(map(str, pages[:_LONGEST])) if isinstance(pages, list) else str(pages)
-    if pages is None or text.strip().lower() in ("", "all"):
+    if fields.is_blank(text) or text.strip().lower() == "all":
         return Selection(dpi=dpi)
     if len(text) > _LONGEST:
         raise invalid("pages", "'pages' is too long. Use ranges, as in \"1-3,7\".")

@@ -15,6 +15,8 @@ from llama_gateway.serving.dialect import Document
 
 _DEFAULT_MAX_TOKENS = 4096  # The API demands a limit. llama-server assumes this one.
 _MOST_STOPS = 1000  # Each is looked for after every token, on the event loop.
+_OWN_TOOLS = (None, "", "custom")
+_WANTED_TOOLS = "tools with a 'name' and an 'input_schema'"
 # Claude Code begins its system prompt with a stamp that differs in each request. The model has no
 # use for it, and no prompt that starts with it would ever be found in the cache.
 _STAMP = re.compile(r"\Ax-anthropic-billing-header:(?: *\w+=[^;\n]*;)*\s*")
@@ -54,34 +56,50 @@ def _is_result(block: Any) -> bool:
     return isinstance(block, dict) and block.get("type") == "tool_result"
 
 
+def _is_block(value: Any) -> bool:
+    return isinstance(value, dict) and value.get("type") in ("text", "image", "document")
+
+
+def _is_of_hosted_tool(kind: str) -> bool:
+    return kind.endswith(("_tool_use", "_tool_result"))
+
+
 def _add_block(builder: ChatBuilder, role: str, block: Any, place: str) -> None:
     match block:
         case {"type": "thinking", "thinking": str(thinking)}:
             builder.add_reasoning(thinking)
-        case {"type": "redacted_thinking"}:
+        case {"type": "redacted_thinking" | "thinking"} if not block.get("thinking"):
             pass  # Only Anthropic can read it.
+        case {"type": str(kind)} if role == "assistant" and _is_of_hosted_tool(kind):
+            pass  # Anthropic ran it in an earlier turn, whose text says what came of it.
         case {"type": "tool_use", "name": str(tool)}:
             builder.add_call(block.get("id"), tool, orjson.dumps(block.get("input") or {}).decode())
         case {"type": "tool_result"}:
             failed = block.get("is_error") is True or block.get("status") == "failed"
             call_id, content = block.get("tool_use_id"), block.get("content")
+            if not (isinstance(content, str | list | None) or _is_block(content)):
+                content = orjson.dumps(content).decode()  # It is the tool's own data.
             builder.add_result(call_id, content, f"{place}.content", failed=failed)
         case _:
             builder.add_content(role, block, place)
 
 
 def _tools(builder: ChatBuilder, value: Any, name: str) -> None:
+    hosted = []
     for place, tool in parts.each(value, name):
         match tool:
-            case {"name": str(called)} if tool.get("type") in (None, "custom"):
+            case {"name": str(called)} if "input_schema" in tool or tool.get("type") in _OWN_TOOLS:
                 description = tool.get("description") or ""
                 if examples := tool.get("input_examples"):
                     description = f"{description}\nExamples: {orjson.dumps(examples).decode()}"
                 builder.add_tool(called, description, tool.get("input_schema"), tool.get("strict"))
             case {"type": "function", "function": dict()}:  # Chat's form of a tool.
                 builder.chat.setdefault("tools", []).append(tool)
+            case {"type": str(kind)} if kind not in (*_OWN_TOOLS, "function"):
+                hosted.append((place, tool))
             case _:
-                raise parts.unreadable(tool, place, "tools with a 'name' and an 'input_schema'")
+                raise parts.unreadable(tool, place, _WANTED_TOOLS)
+    rules.leave_out(builder, hosted, _WANTED_TOOLS)
 
 
 def _tool_choice(builder: ChatBuilder, value: Any, name: str) -> None:
@@ -95,14 +113,18 @@ def _tool_choice(builder: ChatBuilder, value: Any, name: str) -> None:
 
 
 def _stop_sequences(builder: ChatBuilder, value: Any, name: str) -> None:
-    stops = value if isinstance(value, list) else [value]
+    stops = list(filter(None, value if isinstance(value, list) else [value]))
     if len(stops) > _MOST_STOPS or not all(isinstance(stop, str) for stop in stops):
         raise invalid(name, f"'{name}' must be a list of at most {_MOST_STOPS:,} texts.")
-    builder.stops = list(filter(None, stops))
+    builder.stops = stops
 
 
 def _format(builder: ChatBuilder, value: Any, name: str) -> None:
-    builder.require_schema(constraints.restored(parts.as_object(value, name).get("schema")), name)
+    match parts.as_object(value, name):
+        case {"type": "text" | "json_object"} if "schema" not in value:
+            builder.chat["response_format"] = value
+        case _:
+            builder.require_schema(constraints.restored(value.get("schema")), name)
 
 
 def _thinking_type(builder: ChatBuilder, value: Any, name: str) -> None:

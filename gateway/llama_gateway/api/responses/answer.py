@@ -3,8 +3,10 @@
 import time
 from typing import Any
 
+import orjson
+
 from llama_gateway import sse
-from llama_gateway.api.responses.request import chat_name, functions, is_web_search
+from llama_gateway.api.responses.request import chat_name, functions, is_hosted
 from llama_gateway.api.translation.builder import ChatBuilder
 from llama_gateway.api.translation.writer import Block, Writer
 from llama_gateway.errors import GatewayError
@@ -67,6 +69,8 @@ class ResponseWriter(Writer):
             self._send("content_part.added", **_address(block), part=self._part(block))
 
     def extend(self, block: Block, piece: str) -> None:
+        if self._is_custom(block):  # Its input can be taken out of the arguments only at their end.
+            return
         members = _address(block)
         if block.kind == "text":
             members["logprobs"] = self._new_logprobs
@@ -81,7 +85,11 @@ class ResponseWriter(Writer):
             members["logprobs"] = self._logprobs
         elif block.kind == "call":
             members["name"] = item["name"]
-        self._send(f"{stem}.done", **members)
+        if self._is_custom(block):
+            self._send("custom_tool_call_input.delta", **_address(block), delta=item["input"])
+            self._send("custom_tool_call_input.done", **_address(block), input=item["input"])
+        else:
+            self._send(f"{stem}.done", **members)
         if block.kind != "call":
             item["content"] = [self._part(block)]
             self._send("content_part.done", **_address(block), part=self._part(block))
@@ -122,7 +130,7 @@ class ResponseWriter(Writer):
         """The response as it is before any output."""
         request = self.request
         echoed = {name: request.get(name) for name in _ECHOED.split()}
-        offered = (tool for tool in request.get("tools") or () if not is_web_search(tool))
+        offered = (tool for tool in request.get("tools") or () if not is_hosted(tool))
         return {
             "id": f"resp_{self.id}",
             "object": "response",
@@ -140,7 +148,7 @@ class ResponseWriter(Writer):
 
     def _tool_choice(self) -> Any:
         match choice := self.request.get("tool_choice"):
-            case {"type": "function", "name": _} | {"type": "allowed_tools", "mode": _}:
+            case {"type": "function" | "custom", "name": _} | {"type": "allowed_tools", "mode": _}:
                 return choice
         return self.chat.get("tool_choice", "auto")
 
@@ -153,8 +161,13 @@ class ResponseWriter(Writer):
             return {"type": "reasoning", **item, **empty}
         function = self._functions.get(block.name, {"name": block.name})
         names: Document = {key: function[key] for key in ("name", "namespace") if key in function}
-        call: Document = {"call_id": f"call_{block.id}", **names, "arguments": block.text}
-        return {"type": "function_call", **item, **call}
+        item |= {"call_id": f"call_{block.id}", **names}
+        if self._is_custom(block):
+            return {"type": "custom_tool_call", **item, "input": _input_of(block.text)}
+        return {"type": "function_call", **item, "arguments": block.text}
+
+    def _is_custom(self, block: Block) -> bool:
+        return block.kind == "call" and self._functions.get(block.name, {}).get("type") == "custom"
 
     def _part(self, block: Block) -> Document:
         if block.kind == "reasoning":
@@ -167,6 +180,13 @@ class ResponseWriter(Writer):
         reasoning = sum(len(block.text) for block in self.blocks if block.kind == "reasoning")
         everything = sum(len(block.text) for block in self.blocks)
         return reasoning and round(self.usage.generated * reasoning / everything)
+
+
+def _input_of(arguments: str) -> str:
+    try:
+        return str(orjson.loads(arguments)["input"])
+    except (ValueError, LookupError, TypeError):  # The call was cut, or has not begun.
+        return ""
 
 
 def _item_id(block: Block) -> str:

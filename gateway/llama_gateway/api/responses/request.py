@@ -1,6 +1,5 @@
 """A Responses request as a chat request."""
 
-import logging
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,8 +20,10 @@ from llama_gateway.api.translation.builder import ChatBuilder
 from llama_gateway.api.translation.rules import AS_IN_CHAT, renamed
 from llama_gateway.serving.dialect import Document
 
-log = logging.getLogger(__name__)
-
+_WANTED_TOOLS = "tools of the type 'function' or 'custom', with a 'name'"
+_OUTPUTS = (None, "function_call_output", "custom_tool_call_output")
+# A custom tool takes one text. Chat has only functions, so the text becomes the only argument.
+_ONE_TEXT = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 _NOT_STORED = "Nothing is stored here. Send the whole conversation in 'input'."
 
 
@@ -40,18 +41,20 @@ def functions(tools: Any, place: str = "tools") -> Iterator[Document]:
     """Each function among `tools`, with the name of its namespace if it is in one."""
     for here, tool in parts.each(tools or None, place):
         match tool:
-            case {"type": "function", "name": str()}:
+            case {"type": "function" | "custom", "name": str()}:
                 yield tool
             case {"type": "function", "function": {"name": str()} as function}:
                 yield {"type": "function"} | function
             case {"type": "namespace", "name": str(name), "tools": members}:
                 yield from (f | {"namespace": name} for f in functions(members, f"{here}.tools"))
-            case _ if not is_web_search(tool):
-                raise parts.unreadable(tool, here, "tools of the type 'function', with a 'name'")
+            case _ if not is_hosted(tool):
+                raise parts.unreadable(tool, here, _WANTED_TOOLS)
 
 
-def is_web_search(tool: Any) -> bool:
-    return isinstance(tool, dict) and str(tool.get("type")).startswith("web_search")
+def is_hosted(tool: Any) -> bool:
+    """Say whether only OpenAI can run this tool, or knows how a model calls it."""
+    kind = tool.get("type") if isinstance(tool, dict) else None
+    return isinstance(kind, str) and kind not in ("", "function", "custom", "namespace")
 
 
 def _instructions(builder: ChatBuilder, value: Any, name: str) -> None:
@@ -72,7 +75,9 @@ def _add_item(builder: ChatBuilder, item: Any, place: str) -> None:
             builder.add_content("user", item, place)
         case {"type": "function_call", "name": str(), "arguments": arguments}:
             builder.add_call(item.get("call_id"), chat_name(item), _as_text(arguments))
-        case {"output": output} if item.get("type") in (None, "function_call_output"):
+        case {"type": "custom_tool_call", "name": str(), "input": words}:
+            builder.add_call(item.get("call_id"), chat_name(item), _as_text({"input": words}))
+        case {"output": output} if item.get("type") in _OUTPUTS:
             content = output if _holds_parts(output) else _as_text(output)
             builder.add_result(item.get("call_id"), content, f"{place}.output")
         case {"type": "reasoning"}:
@@ -100,17 +105,23 @@ def _as_text(value: Any) -> str:
 def _tools(builder: ChatBuilder, value: Any, name: str) -> None:
     for function in functions(value):
         description, schema = function.get("description"), function.get("parameters")
+        if function["type"] == "custom":
+            description, schema = _with_grammar(description or "", function), _ONE_TEXT
         builder.add_tool(chat_name(function), description, schema, function.get("strict"))
-    # Coding agents offer a search beside their functions in every request, needed or not.
-    if any(map(is_web_search, value)):
-        if "tools" not in builder.chat:
-            raise unsupported(name, "There is no 'web_search' here. Offer a function for it.")
-        log.warning("A request offers web_search beside its functions. It is left out.")
+    hosted = [(place, tool) for place, tool in parts.each(value, name) if is_hosted(tool)]
+    rules.leave_out(builder, hosted, _WANTED_TOOLS)
+
+
+def _with_grammar(description: Any, tool: Document) -> Any:
+    match tool:
+        case {"format": {"definition": str(grammar)}}:
+            return f"{description}\nThe input must follow this grammar:\n{grammar}".strip()
+    return description
 
 
 def _tool_choice(builder: ChatBuilder, value: Any, name: str) -> None:
     match value:
-        case {"type": "function", "name": str()}:
+        case {"type": "function" | "custom", "name": str()}:
             value = {"type": "function", "function": {"name": chat_name(value)}}
         case {"type": "allowed_tools", "tools": list(allowed)}:
             named = [{"name": chat_name(f)} for f in functions(allowed, f"{name}.tools")]
@@ -120,9 +131,11 @@ def _tool_choice(builder: ChatBuilder, value: Any, name: str) -> None:
 
 def _format(builder: ChatBuilder, value: Any, name: str) -> None:
     match value:
-        case {"type": "text"}:
+        case "text" | {"type": "text"}:
             pass
-        case {"type": "json_object"}:
+        case dict() if not any(value.values()):
+            pass
+        case "json_object" | {"type": "json_object"}:
             builder.chat["response_format"] = value
         case {"schema": schema} | {"json_schema": {"schema": schema}}:
             builder.require_schema(schema, name)
@@ -138,7 +151,7 @@ def _reasoning_context(builder: ChatBuilder, value: Any, name: str) -> None:
 
 
 def _include(builder: ChatBuilder, value: Any, name: str) -> None:
-    if any(item == "message.output_text.logprobs" for _, item in parts.each(value, name)):
+    if "message.output_text.logprobs" in (value if isinstance(value, list) else [value]):
         # The engine gives no probability at all unless it is asked for one alternative or more.
         builder.chat |= {"logprobs": True, "top_logprobs": 1}
 
@@ -160,7 +173,8 @@ FIELDS: dict[str, Rule[ChatBuilder]] = {
     "instructions": Rule("The start of the system message.", _instructions),
     "input": Rule("Messages, reasoning, function calls and their outputs.", _input),
     "tools": Rule(
-        "Functions, also in namespaces. See [Tools](responses-and-messages.md#tools).", _tools
+        "Functions and custom tools. See [Tools](responses-and-messages.md#tools).",
+        _tools,
     ),
     "tool_choice": Rule("A mode, a function or `allowed_tools`.", _tool_choice),
     "text.format": Rule("`json_schema` and `json_object` are enforced.", _format),

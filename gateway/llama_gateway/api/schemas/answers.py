@@ -58,12 +58,7 @@ async def _checked(events: Events, schemas: dict[str, Checked]) -> Events:
     choices: defaultdict[int, _Choice] = defaultdict(_Choice)
     async with aclosing(events):
         async for event in events:
-            records = []
-            if isinstance(event, bytes):
-                records = list(sse.records(event))
-            elif isinstance(event, Reply) and event.status == 200:
-                whole = await offload(len(event.body), orjson.loads, event.body)
-                records = whole if isinstance(whole, list) else [whole]
+            records = await records_of(event)
             for part in (part for record in records for part in record.get("choices", [record])):
                 choice = choices[part.get("index", 0)]
                 choice.add(part)
@@ -73,6 +68,16 @@ async def _checked(events: Events, schemas: dict[str, Checked]) -> Events:
                 ):
                     await offload(SMALL + 1, choice.check, schemas)
             yield event
+
+
+async def records_of(event: object) -> list[Document]:
+    """The JSON records in a part of a stream, or in a whole answer."""
+    if isinstance(event, bytes):
+        return list(sse.records(event))
+    if isinstance(event, Reply) and event.status == 200:
+        whole = await offload(len(event.body), orjson.loads, event.body)
+        return whole if isinstance(whole, list) else [whole]
+    return []
 
 
 def _check(text: str, schema: Checked) -> None:

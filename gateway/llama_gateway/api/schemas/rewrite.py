@@ -7,6 +7,8 @@ beside it, the first of `pattern`, `format` and the lengths, and bounds only for
 import math
 from typing import Any
 
+import orjson
+
 from llama_gateway.api.schemas import patterns
 from llama_gateway.api.schemas.merge import Schema, merge, types_of
 from llama_gateway.api.schemas.validate import (
@@ -39,6 +41,7 @@ _REFUSED = frozenset(("$dynamicRef", "$recursiveRef"))
 _ENGINE_FORMATS = ("date", "time", "date-time", "uuid", *(f"uuid{n}" for n in range(1, 6)))
 _ANY = {"type": ["string", "number", "boolean", "null", "object", "array"]}
 _MOST_STEPS = 20_000
+_LARGEST = 2**63 - 1  # The engine misreads a bound beyond this.
 _MOST_LISTED = 256  # A range with no more multiples than this becomes a list of them.
 _SECONDS = 0.25  # This may run on the event loop.
 # What Python raises where a keyword's value has the wrong type, or references form a loop.
@@ -61,6 +64,7 @@ def for_engine(schema: Schema, place: str) -> Schema:
     try:
         rewriter = _Rewriter(schema)
         result = rewriter.whole()
+        orjson.dumps(result)  # A number that we computed may be too large to send.
     except (TimeoutError, *MALFORMED) as error:
         raise refusal(place, error) from None
     return Checked(result, schema, place) if rewriter.is_partial or result != schema else schema
@@ -274,6 +278,8 @@ class _Rewriter:
                 if bound is not None:
                     node.pop(f"exclusive{key.title()}", None)
                     node[key] = bound
+                    if not -_LARGEST <= bound <= _LARGEST:  # It is checked in the answer.
+                        del node[key]
         if low is not None and high is not None and low > high:
             return False
         return "multipleOf" not in node or self._multiples(node, node["multipleOf"])

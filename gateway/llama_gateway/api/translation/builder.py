@@ -40,6 +40,7 @@ class ChatBuilder:
         self.turns: list[Turn] = []
         self.places: dict[int, str] = {}  # Where the caller wrote each part, by the part's id().
         self.stops: list[str] = []  # The gateway looks for these itself, in a stream.
+        self.may_call = True  # The request lets the model call a tool.
         self._system = Turn("system")
 
     def add_message(self, message: Any, place: str) -> None:

@@ -10,6 +10,7 @@ from llama_gateway.serving.dialect import Document
 
 Placed = tuple[str, Document]  # A part, and where the caller wrote it, as in input[0].content[1].
 
+_TEXTS = (None, "text", "input_text", "output_text")
 _CHAT_MEDIA = ("image_url", "input_audio", "input_video", "video_url", "file")
 
 
@@ -48,7 +49,7 @@ def _read_part(part: Any, place: str) -> list[Placed]:
     match part:
         case str(words) | {"type": "refusal", "refusal": str(words)}:
             return [(place, text(words))]
-        case {"type": "text" | "input_text" | "output_text", "text": str(words)}:
+        case {"text": str(words)} if part.get("type") in _TEXTS:
             return [(place, text(words))]
         case {"type": "tool_reference", "tool_name": str(name)}:
             return [(place, text(f"The tool {name} is available."))]

@@ -1,12 +1,18 @@
 """The rules of an API that is served as chat."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+from llama_gateway.api import fields
 from llama_gateway.api.checks.rules import EMPTY, Rule, refused
 from llama_gateway.api.translation.builder import ChatBuilder
-from llama_gateway.api.translation.parts import as_object
+from llama_gateway.api.translation.parts import Placed, as_object, unreadable
 from llama_gateway.serving.dialect import Document
+
+log = logging.getLogger(__name__)
+
+_THINKING = ("thinking", "reasoning")
 
 
 def renamed(chat_name: str, empty: tuple[object, ...] = EMPTY) -> Rule[ChatBuilder]:
@@ -24,16 +30,33 @@ AS_IN_CHAT = Rule("As in chat.", _keep)
 ONE_ANSWER = refused("This API gives one answer. Use chat for more.", unless=1)
 
 
+def leave_out(builder: ChatBuilder, hosted: list[Placed], wanted: str) -> None:
+    """Coding agents offer the vendor's own tools beside theirs in every request, needed or not."""
+    if not hosted:
+        return
+    if "tools" not in builder.chat and builder.may_call:
+        raise unreadable(hosted[0][1], hosted[0][0], wanted)
+    log.warning("A request offers a tool that only its vendor can run. It is left out.")
+
+
 def translate(document: Document, table: Mapping[str, Rule[ChatBuilder]]) -> ChatBuilder:
     """Apply the rules in the table's order. A name such as `text.format` is a member of `text`.
 
     A field that the table lacks goes to chat as it is, which is how llama.cpp's own fields work.
     """
+    fields.drop_placeholders(document)
     known = {name.partition(".")[0] for name in table}
     builder = ChatBuilder({name: value for name, value in document.items() if name not in known})
+    builder.may_call = document.get("tool_choice") not in ("none", {"type": "none"})
+    for name in document.keys() & _THINKING:  # Chat reads the forms that other vendors gave these.
+        value = document[name]
+        if value is not None and (not isinstance(value, dict) or "enabled" in value):
+            builder.chat[name] = value
     for name, rule in table.items():
         outer, _, inner = name.partition(".")
         value = document.get(outer)
+        if inner and outer in (*_THINKING, "metadata") and not isinstance(value, dict):
+            continue
         if inner and value not in EMPTY:
             value = as_object(value, outer).get(inner)
         if rule.apply and value not in rule.empty:
