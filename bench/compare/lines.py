@@ -80,14 +80,15 @@ def headline(
     each: Headline, cells: Sequence[Cell], ours: str = GATEWAY, baseline: str = NGINX
 ) -> Line:
     """Against any baseline but nginx, the target is to beat it."""
-    targets = {GATEWAY: each.default, TUNED: each.tuned}
-    target = Bound(targets[ours] if baseline == NGINX else 1) if ours in targets else None
-    row = Row(each.label, each.workload, "tokens/s", "ratio", target, None, ours, baseline)
+    least = {GATEWAY: each.default, TUNED: each.tuned}.get(ours)
+    target = Bound(least if baseline == NGINX else 1) if least else None
+    row = Row(each.label, each.workload, each.metric, "ratio", target, None, ours, baseline)
     return line(row, cells)
 
 
 def measured_headlines(cells: Sequence[Cell]) -> list[Headline]:
-    return [each for each in HEADLINES if any(cell.workload == each.workload for cell in cells)]
+    measured = {(cell.workload, metric) for cell in cells for metric in cell.samples}
+    return [each for each in HEADLINES if (each.workload, each.metric) in measured]
 
 
 def with_spread(values: Sequence[float], kind: str = "value") -> str:

@@ -13,6 +13,7 @@ from llama_gateway.tools.load.stats import summarize
 # Ollama has no ignore_eos, so the question asks for more than any answer has room for.
 _TASK = "Explain at length:"
 _PATIENCE = 900
+WARM = "warm tokens/s"
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Shape:
     tokens: int
     shared_words: int = 0
     waves: int = 1
+    warm_waves: int = 0  # These follow, and are measured apart.
 
     def wave(self, prose: Prose, scale: float = 1) -> list[Body]:
         """A `scale` below 1 shortens the requests, for a quick trial."""
@@ -44,15 +46,15 @@ class Shape:
 
     async def steps(self, trial: Trial) -> Steps:
         prose = Prose(trial.rng, held_out=True)
-        for _ in range(trial.sized(self.waves)):
+        for metric in ["tokens/s"] * trial.sized(self.waves) + [WARM] * self.warm_waves:
             bodies = self.wave(prose, trial.scale)
             sent = closed_loop(lambda b: trial.client.send(b, _PATIENCE), bodies, self.callers)
-            yield {"tokens/s": summarize(trial.tally(await sent)).tokens_per_second}
+            yield {metric: summarize(trial.tally(await sent)).tokens_per_second}
 
 
 SHAPES = {
     # In the first wave, each new slot also prefills the chat template's own system prompt.
-    "1.7b-16-callers": Shape(callers=16, words=40, tokens=32, waves=2),
+    "1.7b-16-callers": Shape(callers=16, words=40, tokens=32, warm_waves=1),
     "1.7b-rag": Shape(callers=4, words=400, tokens=16),
     "1.7b-one-caller": Shape(callers=1, words=40, tokens=48, waves=4),
     "1.7b-shared-prompt": Shape(callers=12, words=12, tokens=24, shared_words=600),

@@ -17,7 +17,7 @@ from bench.compare.columns import (
     TUNED,
     Setup,
 )
-from bench.compare.natural import SHAPES
+from bench.compare.natural import SHAPES, WARM
 from bench.compare.trial import Workload
 from bench.models import large_model
 from tests.support.real_models import embedding_model
@@ -118,12 +118,14 @@ class Headline:
 
     label: str
     workload: str
-    default: float
-    tuned: float
+    default: float | None = None
+    tuned: float | None = None
+    metric: str = "tokens/s"
 
 
 HEADLINES = [
     Headline("16 callers", "1.7b-16-callers", 1.25, 1.45),
+    Headline("16 callers, second wave", "1.7b-16-callers", metric=WARM),
     Headline("RAG", "1.7b-rag", 1.0, 1.4),
     Headline("One caller", "1.7b-one-caller", 0.95, 0.95),
     Headline("Shared system prompt", "1.7b-shared-prompt", 2.1, 2.6),

@@ -6,7 +6,7 @@ from statistics import median
 from bench.compare import ceiling
 from bench.compare.columns import CEILING, FLAGS, GATEWAY, NGINX, OLLAMA, RELEASE, TUNED
 from bench.compare.lines import Line, headline, lines, measured_headlines, with_spread
-from bench.compare.natural import SHAPES
+from bench.compare.natural import SHAPES, WARM
 from bench.compare.plan import WORKLOADS, Headline
 from bench.compare.trial import Cell
 from llama_gateway.tools.load.output import figure, table
@@ -36,7 +36,8 @@ def _large_model(cells: Sequence[Cell]) -> list[str]:
     header += ["Against nginx", "Tuned, against nginx", "Against Ollama"]
     speeds = table(header, (_speeds(each, cells) for each in measured))
     header = ["Workload", "Server", "Memory, MB", "Start, s", "Prefilled", "Generated", "Settings"]
-    groups = ((each, headline(each, cells).of(c)) for each in measured for c in _HEADLINE_COLUMNS)
+    whole = [each for each in measured if each.metric != WARM]  # A cell's costs cover all waves.
+    groups = ((each, headline(each, cells).of(c)) for each in whole for c in _HEADLINE_COLUMNS)
     costs = table(header, (_costs(each, group) for each, group in groups if group))
     parts = ["## SmolLM2-1.7B", speeds, costs]
     if batches := [cell for cell in cells if cell.column == CEILING]:
