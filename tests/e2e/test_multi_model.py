@@ -1,6 +1,7 @@
 """A multi-model endpoint: real boto3, through `sagemaker local`, to real engines."""
 
 import json
+import signal
 import subprocess
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.gateway import COMMAND, running_gateway
+from tests.support.gateway import COMMAND, running_gateway, wait_for
 from tests.support.real_models import chat_model, embedding_model
 from tests.support.sagemaker import boto3_client, local_runtime
 
@@ -55,6 +56,11 @@ def test_models_are_loaded_when_called_and_evicted_when_memory_is_short(prefix):
                 for answer in pool.map(ask, ["a", "team/b", "a"]):
                     assert answer["choices"][0]["message"]["content"] == "The capital of"
             assert loaded() == ["a", "team/b"]
+
+            (prefix / "gateway.toml").write_text("[backends.main]\nmax_tokens = 2")
+            gateway.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: "Reloaded." in gateway.log, "the reload")
+            assert ask("a")["choices"][0]["message"]["content"] == "The capital"
 
             command = [COMMAND, "sagemaker", "invoke", "e", QUESTION, "--endpoint-url", url]
             options = ["--target-model", "a", "--max-tokens", "2"]

@@ -128,6 +128,21 @@ def test_a_broken_or_oversized_model_harms_no_other(gateway, folder):
     assert (ask(gateway), gateway.ping()) == ("first", 200)
 
 
+def test_models_that_load_during_a_reload_are_kept_or_removed_as_it_says(gateway, folder):
+    table = f"[backends.%s]\nmodel = '{chat_model()}'\narguments = '-c 512 -cram 0 -a %s'\n"
+    names = ["kept", "removed"]
+    kept, removed = (table % (name, name) + "load = 'demand'\n" for name in names)
+    assert reload(gateway, folder, kept + removed)
+    (loading := cue_file(folder, "loading", "slow")).touch()
+    with ThreadPoolExecutor() as pool:
+        reloading = pool.submit(reload, gateway, folder, kept + table % ("slow", "slow"))
+        wait_for(lambda: b'"slow"' in gateway.get("/metrics", TEAM).body, "the engine to start")
+        answers = [ask(gateway, name) for name in names]
+        loading.unlink()
+        assert (answers, reloading.result()) == (names, True)
+    assert states(gateway) == {"first": "ready", "kept": "ready", "slow": "ready"}
+
+
 def test_a_stream_ends_on_the_old_engine_while_the_new_one_serves(gateway, folder, tmp_path):
     old, body = gateway.engine(), chat("long", stream=True, gate=str(tmp_path / "gate"), at=1)
     connection = gateway.send("POST", CHAT, body, TEAM)

@@ -105,6 +105,13 @@ class Registry:
         self.on_demand.start_afresh()
         self._index()
 
+    def declare_absent_main(self, main: ModelSpec | None) -> None:
+        """A multi-model endpoint's loaded models take its defaults and its cap at once."""
+        self.absent_main = main
+        for name, model in self.models.items():
+            if main and model.spec.stands_in and name not in self.declared:
+                model.spec = replace(model.spec, defaults=main.defaults, max_tokens=main.max_tokens)
+
     @asynccontextmanager
     async def changing(self) -> AsyncIterator[None]:
         """Changes take turns, so that none plans for a model that another is replacing."""

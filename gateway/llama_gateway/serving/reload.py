@@ -47,10 +47,7 @@ async def apply(
             registry.named_keys = declared.keys
         specs, resolved = await _resolve(registry, declared.amended(registry.amendments))
         await asyncio.to_thread(hold_for_later, specs)
-        changed = [
-            each for each in specs if _differs(registry.models.get(each.name), each, resolved)
-        ]
-        starting = [spec for spec in changed if not spec.on_demand]
+        starting = [s for s in specs if not s.on_demand and _differs(registry, s, resolved)]
         removed = _removed(registry, specs)
         leaving = registry.replicas_of([spec.name for spec in (*starting, *removed)])
         load = registry.plan(starting, resolved, specs)
@@ -58,14 +55,14 @@ async def apply(
         if registry.models and not load.need <= sum((r.plan.need for r in leaving), Counter[str]()):
             registry.budget.check_capacity(", ".join(load.specs), load.need, leaving)
         await _start(registry, load, removed, on_planned)
+        removed = _removed(registry, specs)  # Requests may have loaded more of them meanwhile.
         registry.declare(specs)
-        registry.absent_main = None if MAIN in registry.declared else declared.backends[0]
+        registry.declare_absent_main(None if MAIN in registry.declared else declared.backends[0])
         registry.named_keys = declared.keys
         for spec in removed:
-            if spec.name in registry.models:
-                registry.evict(spec.name)
-        for spec in changed:
-            if spec.on_demand:
+            registry.evict(spec.name)
+        for spec in specs:
+            if spec.on_demand and _differs(registry, spec, resolved):
                 await _replace_or_unload(registry, spec, resolved)
 
 
@@ -89,7 +86,8 @@ def _is_recovering(model: Model | None, spec: ModelSpec) -> bool:
     return bool(model and spec.optional and model.replica.trouble and spec.runs_like(model.spec))
 
 
-def _differs(model: Model | None, spec: ModelSpec, resolved: Resolved) -> bool:
+def _differs(registry: Registry, spec: ModelSpec, resolved: Resolved) -> bool:
+    model = registry.models.get(spec.name)
     if model is None or not spec.runs_like(model.spec):
         return True
     found, running = resolved.get(spec.name), model.plan.engine
