@@ -16,7 +16,6 @@ from bench.faults.storm import Record, Script, Storm
 from llama_gateway.tools.load.output import count, positive, save
 from tests.support.sagemaker import local_runtime
 
-_DEADLINE = 10  # Above capacity the queue only grows, so something must say how long is too long.
 # Clearing a large KV cache would be most of each restart, and so most of the run.
 _SETUP = Setup(settings=(("CTX_SIZE", "1024"), ("PARALLEL", "4"), ("NO_WARMUP", "true")))
 
@@ -39,8 +38,6 @@ def _gateway(script: Script, flags: list[str], folder: Path) -> Record:
         "LLAMA_GATEWAY_MAX_RESTARTS": str(script.kills + script.freezes),
         "LLAMA_GATEWAY_STALL_TIMEOUT": str(script.stall_timeout),
     }
-    if script.overload:
-        env["LLAMA_GATEWAY_DEADLINE"] = str(_DEADLINE)
     with servers.gateway(flags, env) as server:
         try:
             return _run(server, script, list(Api))

@@ -60,6 +60,8 @@ class Clients:
 
     def _directly(self, request: Request) -> Records:
         question, headers = request.question, {"X-Request-Id": request.id}
+        if request.deadline:
+            headers["X-Amzn-SageMaker-Custom-Attributes"] = f"timeout={request.deadline}"
         body = question.body()
         answer: Any
         if question.api is Api.NATIVE:
@@ -96,8 +98,10 @@ class Clients:
             "Body": orjson.dumps(question.body()),
             "InferenceId": request.id,
         }
-        if question.api is not Api.LMI:
-            call["CustomAttributes"] = f"route={question.api}"
+        attributes = [] if question.api is Api.LMI else [f"route={question.api}"]
+        attributes += [f"timeout={request.deadline}"] if request.deadline else []
+        if attributes:
+            call["CustomAttributes"] = ",".join(attributes)
         if not question.stream:
             yield orjson.loads(self._boto3.invoke_endpoint(**call)["Body"].read())
             return

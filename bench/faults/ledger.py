@@ -28,6 +28,7 @@ class Request:
     question: Question
     unbroken: Answer | None = None
     leaves_after: int | None = None  # This many events, for a caller that leaves on purpose.
+    deadline: int | None = None  # The seconds that it tells the gateway it will wait.
     started: float = field(default_factory=time.perf_counter)
     ended: float | None = None
     events: int = 0

@@ -18,6 +18,7 @@ from bench.faults.unbroken import Unbroken, clients_of
 from bench.servers import Server
 
 _QUIET = 6  # seconds: idle connections to the engine have expired by then
+_DEADLINE = 10  # Above capacity the queue only grows, so something must say how long is too long.
 _STREAMED = 0.75
 _LEAVING = 0.1  # The share of streams whose caller hangs up.
 _AT_ONCE = 0.1  # The share of faults that do not wait for a stream, and so fall in prefill.
@@ -109,6 +110,8 @@ class Storm:
         client = rng.choice(clients_of(question.api))
         request = Request(f"fault-{next(self._numbers)}", client, question, answers[question])
         request.leaves_after = rng.randint(1, 20) if leaves else None
+        if self._script.overload and not self._over.is_set():
+            request.deadline = _DEADLINE
         self._record.requests.append(request)
         Thread(target=self._clients.ask, args=[request], daemon=True).start()
         return request

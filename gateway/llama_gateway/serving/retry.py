@@ -155,7 +155,7 @@ class RetryLoop:
         if self._restarts != crashes.restarts:  # A process that has died refuses connections.
             self._restarts, self._failures[Failure.UNSENT] = crashes.restarts, 0
         self._failures[failure] += 1
-        self._last_error = error
+        self._last_error = error.with_traceback(None)  # That cycle would keep the body in memory.
         if failure.label is Failure.CRASH:
             self._request.crashed()
         if not may_retry(call.route, failure, self._failures[failure]):
