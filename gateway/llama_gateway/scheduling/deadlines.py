@@ -64,7 +64,7 @@ class Deadlines:
         """A batch's item is judged on an idle engine, or all the rest would be refused with it."""
         if hopeless.ticket.bulk and self._running:
             return False
-        return self.is_binding(hopeless) or not (hopeless.isolated or hopeless in line.set_aside)
+        return self.is_binding(hopeless) or not (hopeless.leads or hopeless in line.set_aside)
 
     def yields_to_running(self, hopeless: Grant, line: Line) -> bool:
         """One that stays gets its chance after the prompts under way, or on an idle engine."""

@@ -12,6 +12,7 @@ class Grant:
     def __init__(self, ticket: Ticket) -> None:
         self.ticket, self.demand = ticket, ticket.demand
         self.isolated = ticket.isolation is not Isolation.NONE
+        self.leads = self.isolated or ticket.interrupted  # Its caller may be in mid-answer.
         self.started: float | None = None
         self.refusal: GatewayError | None = None
         self.id_slot: int | None = None  # The slot to name, or None if the engine chooses.

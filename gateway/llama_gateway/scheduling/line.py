@@ -39,7 +39,7 @@ class Line:
 
     def add(self, grant: Grant, answer: int) -> None:
         self.adapters[grant.demand.adapter] += 1
-        if grant.isolated:  # The newest replay leads, since it most likely caused the crash.
+        if grant.leads:  # The newest replay leads, since it most likely caused the crash.
             self.replays.append(grant)
             self.replays.sort(key=lambda each: -each.ticket.arrived)
             return
@@ -57,7 +57,7 @@ class Line:
         self.adapters[grant.demand.adapter] -= 1
         if not self.adapters[grant.demand.adapter]:
             del self.adapters[grant.demand.adapter]
-        if grant.isolated:
+        if grant.leads:
             self.replays.remove(grant)
         elif grant in self.set_aside:
             del self.set_aside[grant]

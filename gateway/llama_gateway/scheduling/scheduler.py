@@ -91,7 +91,7 @@ class Scheduler:
         deadlines = self._deadlines(now)
         self._shed(deadlines)
         # The others were offered the free slots a moment ago, and will be again at `wake_at`.
-        if len(line) == 1 or grant.isolated:
+        if len(line) == 1 or grant.leads:
             self.tick()
         elif self._has_free_slot() and not (self._held_up or line.replays) and grant in line:
             if not self._turns.are_contested(line):

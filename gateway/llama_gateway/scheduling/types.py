@@ -56,6 +56,7 @@ class Ticket:
     bulk: bool = False  # One item of a batch, which yields to its caller's other requests.
     accepted: bool = False  # It was let in before, so a full queue does not refuse it.
     isolation: Isolation = Isolation.NONE
+    interrupted: bool = False  # The engine died under it, whoever was to blame.
     least_answer: int = 0  # Tokens to reserve at least, after it outgrew a shared cache.
     stored: int = 0  # The tokens of its prompt that can be restored instead of prefilled.
     caller: int | str = ""  # The number of its key, or its user. All without either are one.

@@ -71,6 +71,7 @@ class Admission:
             bulk=call.bulk,
             accepted=call.bulk or is_replay,
             isolation=isolation,
+            interrupted=is_replay and self._request.record.crashes > 0,
             least_answer=self._least_answer,
             caller=self._request.key or call.user,
             stored=model.prompts.stored(self._prompt, model.replica) if self._prompt else 0,

@@ -316,6 +316,13 @@ def test_replays_run_alone_until_they_have_shown_themselves_harmless(desk):
     assert desk.running == {newer, fresh}
 
 
+def test_replays_that_are_not_suspected_go_first_and_together(desk):
+    fresh = [desk.add() for _ in range(3)]
+    replays = [desk.add(interrupted=True) for _ in range(3)]
+    desk.open(4)
+    assert desk.running == {*replays, fresh[0]}
+
+
 def test_many_replays_share_the_time_for_running_alone(desk):
     first, second, *_ = [desk.add(isolation=Isolation.BRIEF) for _ in range(16)]
     desk.open(16)
