@@ -26,6 +26,8 @@ def main(argv: Sequence[str]) -> int:
         with leases.frozen() as folder:
             rows = _survey(folder)
         return _list(rows) if options.action == "list" else _prune(rows, options)
+    except BrokenPipeError:
+        raise
     except OSError as error:
         raise StartupError(f"Cannot use the cache: {error}. Run this as its owner.") from None
 
@@ -90,9 +92,11 @@ def _removable(rows: Sequence[Row], names: Sequence[str]) -> list[Row]:
 
 
 def _is_confirmed(chosen: Sequence[Row]) -> bool:
-    if not (sys.stdin.isatty() and sys.stdout.isatty()):
+    """A person is asked even if the list goes to `less` or `tee`."""
+    if not (sys.stdin and sys.stdin.isatty()):
         return True
-    print(f"\nRemove them, and free {_size(chosen)}? [y/N] ", end="", flush=True)
+    print(flush=True)
+    print(f"Remove them, and free {_size(chosen)}? [y/N] ", end="", file=sys.stderr, flush=True)
     return sys.stdin.readline().strip().lower() in ("y", "yes")
 
 

@@ -1,6 +1,7 @@
 """What the gateway's own cache folder holds."""
 
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -18,6 +19,14 @@ UNFINISHED = "unfinished"
 CONVERSION = "conversion"
 
 _PARTIAL = ".partial"
+_NOT_OURS = "the gateway did not make it"
+# People put their own folders beside ours, and link these three to disks that hold other things.
+_OUR_NAMES = {
+    "engines": r"conda-\d+-[^-]+-.+|built-[0-9a-f]{8}",
+    "converted": r"[0-9a-f]{16}",
+    "s3": r"[0-9a-f]{16}",
+}
+_REMOVED = r"\.[0-9a-f]{8}\.partial"  # `remove_folder` gives this name.
 
 
 @dataclass(frozen=True)
@@ -36,17 +45,21 @@ def own_entries() -> Iterator[Entry]:
     for top in children(root):
         if top.name in (leases.FOLDER, RECEIPTS, "hub"):
             continue
-        if top.name in ("engines", "converted", "s3"):
+        if top.name in _OUR_NAMES:
+            ours = _OUR_NAMES[top.name]
             for folder in filter(Path.is_dir, children(top)):
-                yield from _entries_of(folder)
+                if re.fullmatch(rf"{ours}|\.({ours})\.partial|{_REMOVED}", folder.name):
+                    yield from _entries_of(folder)
+                else:
+                    yield _entry("other", f"{top.name}/{folder.name}", folder, kept=_NOT_OURS)
         elif top.name == "urls":
             yield _entry("model", "downloads of --model-url", top)
         elif top.name in ("probes", "xet"):  # Any running gateway may be using these.
             yield _entry("other", top.name, top, root / leases.FOLDER)
-        elif _is_partial(top):
+        elif re.fullmatch(_REMOVED, top.name):
             yield _entry(UNFINISHED, top.name, top)
         elif top.is_dir():
-            yield _entry("other", top.name, top, kept="the gateway did not make it")
+            yield _entry("other", top.name, top, kept=_NOT_OURS)
 
 
 def _entries_of(folder: Path) -> Iterator[Entry]:

@@ -15,10 +15,13 @@ _OUR_MARK = ".download.lock"  # Every release leaves this in a repository that i
 
 
 def hub_entries() -> Iterator[Entry]:
-    for root in dict.fromkeys(cache_roots()):
+    own, roots = cache_dir().resolve() / "hub", [root.resolve() for root in cache_roots()]
+    for real, root in dict(zip(roots, cache_roots(), strict=True)).items():
+        # Ours is shared too if it is a link, or if Hugging Face's library was pointed at it.
+        is_private = real == own and roots.count(own) == 1
         for folder in children(root):
             if folder.name.startswith("models--"):
-                yield from _repository(folder, is_private=root == cache_dir() / "hub")
+                yield from _repository(folder, is_private=is_private)
 
 
 def _repository(folder: Path, *, is_private: bool) -> Iterator[Entry]:

@@ -52,6 +52,7 @@ def _named_by_processes() -> Iterator[Path]:
     """This finds the engines of a release that takes no lease, and those that were run by hand."""
     for process in psutil.process_iter(["exe", "cmdline", "cwd"]):
         for word in (process.info["exe"] or "", *(process.info["cmdline"] or ())):
+            word = word.partition("=")[2] if word.startswith("--") else word
             if word.startswith(("/proc/", "/dev/")):  # We would take /dev/fd/3 for our own file.
                 continue
             if word.startswith("/") or word.endswith(".gguf"):

@@ -1,6 +1,8 @@
 """Every cache here is temporary, and the Hub is a stand-in on loopback."""
 
 import json
+import os
+import pty
 import subprocess
 import sys
 from functools import partial
@@ -21,6 +23,7 @@ from tests.support.gateway import clean_environ, running_gateway
 from tests.support.model_stores import running_hub
 from tests.support.real_models import chat_model, embedding_model
 
+DIGEST = "0123456789abcdef"
 FETCH = """if True:
     import sys
     from llama_supervisor.models.hub import fetch_hub
@@ -138,7 +141,7 @@ def test_an_adapter_s_conversion_is_kept_for_its_process(base, cache):
 
 
 def test_another_process_s_descriptors_are_not_taken_for_ours(cache, tmp_path):
-    (folder := tmp_path / "llama-gateway/s3/a").mkdir(parents=True)
+    (folder := tmp_path / "llama-gateway/s3" / DIGEST).mkdir(parents=True)
     with (
         (folder / "m.gguf").open("w") as ours,
         subprocess.Popen(
@@ -152,12 +155,60 @@ def test_links_and_strange_folders_are_not_followed(cache, tmp_path):
     (outside := tmp_path / "outside").mkdir()
     (outside / "m.gguf").write_text("mine")
     root = tmp_path / "llama-gateway"
-    for folder in ("s3", "notes", "engines/.conda-1.partial", "converted/a/.m.gguf.partial"):
+    unfinished = ("engines/.conda-1-x86_64-cpu.partial", f"converted/{DIGEST}/.m.gguf.partial")
+    for folder in ("s3", "notes", *unfinished):
         (root / folder).mkdir(parents=True)
-    (root / "s3/linked").symlink_to(outside)
+    (root / "s3" / DIGEST).symlink_to(outside)
     cache("prune")
     assert (outside / "m.gguf").exists() and (root / "notes").exists()
     assert not [*root.glob("s3/*"), *root.glob("engines/*"), *root.glob("converted/*")]
+
+
+@pytest.mark.parametrize("name", ["engines", "converted", "s3"])
+def test_a_person_s_folders_beside_ours_are_kept(cache, tmp_path, name):
+    theirs = [tmp_path / "disk" / each / "file" for each in ("my-build", ".upload.partial")]
+    for file in theirs:
+        file.parent.mkdir(parents=True)
+        file.write_text("mine")
+    (tmp_path / "llama-gateway").mkdir(exist_ok=True)
+    (tmp_path / "llama-gateway" / name).symlink_to(tmp_path / "disk")
+    assert "the gateway did not make it" in cache("prune")
+    assert all(file.exists() for file in theirs)
+
+
+@pytest.mark.parametrize("is_link", [True, False])
+def test_our_hub_folder_may_be_shared_too(cache, hub, tmp_path, monkeypatch, is_link):
+    (own := tmp_path / "llama-gateway/hub").parent.mkdir(exist_ok=True)
+    if is_link:
+        own.symlink_to(constants.HF_HUB_CACHE)
+    else:
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(own))
+    hub.publish("acme/theirs", {"m.gguf": b"theirs"})
+    theirs = Path(hf_hub_download("acme/theirs", "m.gguf", endpoint=hub.url))
+    cache("prune")
+    assert theirs.read_bytes() == b"theirs"
+
+
+@pytest.fixture
+def download(hub, tmp_path):
+    (folder := tmp_path / "llama-gateway/s3" / DIGEST).mkdir(parents=True)
+    (folder / "m.gguf").write_text("weights")
+    return folder / "m.gguf"
+
+
+def test_a_file_that_is_named_after_an_equals_sign_is_in_use(cache, download):
+    with subprocess.Popen(["sh", "-c", "read line", f"--model={download}"], stdin=subprocess.PIPE):
+        assert states(cache) == {"s3:m.gguf": "in use"}
+
+
+@pytest.mark.parametrize("answer", ["n", "y"])
+def test_a_person_is_asked_though_the_list_goes_to_a_pipe(cache, download, monkeypatch, answer):
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "w") as keyboard, os.fdopen(theirs) as terminal:
+        print(answer, file=keyboard, flush=True)
+        monkeypatch.setattr(sys, "stdin", terminal)
+        cache("prune")
+    assert download.exists() == (answer == "n")
 
 
 def test_a_gateway_keeps_what_it_runs_and_what_it_may_load(
