@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import select
 import signal
 import sys
 import time
@@ -14,11 +15,31 @@ from llama_gateway.settings import load_settings
 from llama_gateway.telemetry.logs import configure_logging
 from llama_supervisor.environment import corrections
 from llama_supervisor.errors import StartupError
+from llama_supervisor.printable import printable
 
 _HELP = ("-h", "--help")
 
 
 def main() -> int:
+    try:
+        return _run()
+    except BrokenPipeError:
+        if not _has_reader_left():
+            raise
+        return 128 + signal.SIGPIPE
+    finally:
+        if _has_reader_left():  # Python would complain at exit of what it could not write.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+
+
+def _has_reader_left() -> bool:
+    """Whether standard output is a pipe to a program that has ended, such as `head`."""
+    output = select.poll()
+    output.register(1, 0)
+    return any(event & (select.POLLERR | select.POLLHUP) for _, event in output.poll(0))
+
+
+def _run() -> int:
     arguments = sys.argv[1:]
     if arguments == ["--version"]:
         from llama_gateway import __version__
@@ -45,7 +66,7 @@ def main() -> int:
     try:
         return _COMMANDS[arguments[0]](arguments[1:])
     except StartupError as error:
-        print(f"llama-gateway: {error}", file=sys.stderr)
+        print(f"llama-gateway: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130

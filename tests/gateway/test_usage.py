@@ -1,4 +1,6 @@
+import os
 import re
+import subprocess
 from contextlib import suppress
 from dataclasses import fields
 
@@ -6,6 +8,7 @@ import pytest
 
 from llama_gateway import cli, usage
 from llama_gateway.settings import Settings, variable_of
+from tests.support.gateway import COMMAND
 
 
 @pytest.mark.parametrize("command", re.findall(r"^  ([a-z]+(?: [a-z]+)?) ", usage.COMMANDS, re.M))
@@ -23,3 +26,13 @@ def test_each_command_has_its_own_help(command, monkeypatch, capsys):
 
 def test_every_command_is_listed():
     assert set(re.findall(r"^  ([a-z]+) ", usage.COMMANDS, re.M)) == set(cli._COMMANDS)
+
+
+@pytest.mark.parametrize("unbuffered", ["", "1"])
+def test_a_reader_that_has_left_is_no_error(unbuffered):
+    reader, writer = os.pipe()
+    os.close(reader)
+    environ = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+    ended = subprocess.run([COMMAND, "--help"], stdout=writer, stderr=subprocess.PIPE, env=environ)
+    os.close(writer)
+    assert ended.stderr == b""

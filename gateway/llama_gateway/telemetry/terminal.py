@@ -5,6 +5,8 @@ import os
 import sys
 from contextlib import suppress
 
+from llama_supervisor.printable import printable
+
 _ERASE = "\x1b[K"  # This clears the rest of the line.
 _BAR = 20
 _LABELS = {logging.WARNING: ("Warning:", "33"), logging.ERROR: ("Error:", "31")}
@@ -21,7 +23,7 @@ class TerminalHandler(logging.Handler):
     """
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record)
+        text = printable(self.format(record))
         if (share := getattr(record, "progress", None)) is not None:
             filled = round(_BAR * share)
             show_status(f"{'━' * filled}{'·' * (_BAR - filled)} {text}" if share < 1 else "")

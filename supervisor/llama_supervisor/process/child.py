@@ -12,6 +12,7 @@ from typing import Any
 import psutil
 
 from llama_supervisor.launch import LaunchPlan
+from llama_supervisor.printable import printable
 from llama_supervisor.process.lifetime import signal_group, start_process
 from llama_supervisor.process.threads import in_own_thread
 
@@ -108,6 +109,8 @@ class Child:
         self._emit([partial] if partial else [], label)
 
     def _emit(self, lines: list[bytes], label: bytes) -> None:
+        # An engine quotes parts of a request that it refuses.
+        lines = [printable(line.decode(errors="replace").rstrip("\r")).encode() for line in lines]
         self._tail.extend(line[:500] for line in lines if line.strip())
         if not self.is_heard:
             return

@@ -1,0 +1,10 @@
+"""Make another program's text safe to show on a terminal."""
+
+import re
+
+# These are the control characters, apart from tabs, line breaks and the engine's own colours.
+_CONTROL = re.compile(r"(?!\x1b\[(0|1|3[1-7])m)[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub(" ", text)
