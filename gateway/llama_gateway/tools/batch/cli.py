@@ -9,7 +9,7 @@ import asyncio
 import logging
 import signal
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -53,7 +53,7 @@ def main(argv: Sequence[str]) -> int:
             )
         tally = Tally(results, source.unit)
         if results.kept == results.total:
-            print(*tally.summary(0), sep="\n")
+            _print_summary(tally, 0)
         else:
             uvloop.run(_run(options, source, results, tally))
             results.put_in_order()
@@ -89,7 +89,12 @@ async def _run(options: argparse.Namespace, source: Source, results: Results, ta
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
-            print(*tally.summary(sender.retries), sep="\n", flush=True)
+            _print_summary(tally, sender.retries)
+
+
+def _print_summary(tally: Tally, retries: int) -> None:
+    with suppress(BrokenPipeError):  # The results count, whether or not anyone reads this.
+        print(*tally.summary(retries), sep="\n", flush=True)
 
 
 def _open_source(options: argparse.Namespace, stack: ExitStack) -> Source:

@@ -29,7 +29,7 @@ class Requests:
     def __init__(self, path: Path, file: io.BufferedReader, defaults: dict[str, Any]) -> None:
         self._path = path
         self._file = file
-        self._defaults = defaults
+        self._defaults = dict(sorted(defaults.items()))  # Their order must not change a digest.
 
     def records(self) -> Iterator[Record]:
         number = 0

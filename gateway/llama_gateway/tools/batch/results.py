@@ -130,7 +130,7 @@ class Results:
 
 @contextmanager
 def open_results(path: Path) -> Iterator[Results]:
-    if path.exists() and not path.is_file():
+    if str(path) == "-" or (path.exists() and not path.is_file()):
         raise StartupError(f"--output {path} is not a file. Name one, such as results.jsonl.")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -281,3 +281,23 @@ def test_a_folder_is_read_page_by_page(run, server, output, tmp_path, monkeypatc
     (folder / "sub/é.png").write_bytes(pictures.swatch(colour="blue"))
     run(folder, "--prompt", "Read")
     assert (len(server.bodies), len(read_lines(output))) == (1, 5)
+
+
+def test_the_order_of_fields_makes_no_other_job(run, server):
+    run(["a"], "--field", "seed=1", "--field", "top_k=2")
+    assert run(["a"], "--field", "top_k=2", "--field", "seed=1") == 0
+    assert not server.bodies
+
+
+def test_a_dash_is_no_output(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(StartupError, match="is not a file"):
+        run(["a"], "--output", "-")
+
+
+def test_a_run_ends_well_though_nobody_reads_its_summary(server, output, tmp_path):
+    (source := tmp_path / "in.jsonl").write_text(jsonl("abc"))
+    with start(source, output, "--url", server.url) as process:
+        process.stdout.close()
+        assert process.wait() == 0
+    assert texts(output) == ["A", "B", "C"]
