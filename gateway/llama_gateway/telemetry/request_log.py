@@ -53,7 +53,8 @@ class RequestRecord:
             return "cancelled"
         if self.status == 429 or self.outcome in ("loading", "shutting_down"):
             return "refused"
-        return "invalid" if 400 <= self.status < 500 else "failed"
+        # With 501, the caller asked for something that this model cannot do.
+        return "invalid" if 400 <= self.status < 500 or self.status == 501 else "failed"
 
 
 def log_request(record: RequestRecord) -> None:

@@ -97,3 +97,10 @@ def test_the_phases_add_up_to_the_duration(phases):
     assert min(seconds.values()) >= 0
     assert sum(seconds.values()) == pytest.approx(10)
     assert explain(request, seconds).startswith("It spent")
+
+
+@pytest.mark.parametrize(("status", "state"), [(501, "healthy"), (502, "degraded")])
+def test_asking_for_what_a_model_cannot_do_is_no_failure_of_the_gateway(status, state):
+    history = History(0)
+    history.add(record(status=status, outcome="error"))
+    assert document("serving", 1, [ModelStatus("main", "ready")], history, {})["state"] == state
