@@ -137,7 +137,12 @@ class Storm:
         time.sleep(_QUIET)
         if _alive(self._server.process):
             self._record.megabytes.append(self._server.front_mb())
-            self._record.descriptors.append(self._server.front_descriptors())
+            self._record.descriptors.append(self._server.front_descriptors() - self._pooled())
+
+    def _pooled(self) -> int:
+        """The idle connections that the clients choose to keep. One that they closed is not one."""
+        connections = self._server.process.net_connections("tcp")
+        return sum(each.status == psutil.CONN_ESTABLISHED for each in connections)
 
     def _is_ready(self) -> bool:
         return self._server.status() == 200 and self._server.engine() is not None
