@@ -3,6 +3,7 @@
 import argparse
 import itertools
 import math
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from functools import partial
@@ -122,6 +123,19 @@ def render(summary: Summary, deadline: float) -> str:
     return text
 
 
+def _notes(results: Sequence[Result], bodies: Sequence[Body] | None) -> Iterator[str]:
+    """What the table cannot show: the cause of each kind of error, and repeated requests."""
+    causes = {each.error: each.message for each in results if each.error and each.message}
+    for error, message in causes.items():
+        note = f"{error}: {message[:400]}"
+        yield "".join(each if each.isprintable() else " " for each in note)
+    if bodies and len(results) > len(bodies):
+        yield (
+            f"--bodies ran out after {len(bodies)} of {len(results)} requests, and was repeated. "
+            "A server may have cached those prompts, so it can look faster than it is."
+        )
+
+
 def plot(results: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -147,7 +161,9 @@ def main(argv: Sequence[str]) -> int:
     options = _parse(argv)
     results = uvloop.run(_run(options))
     summary = summarize(results, options.deadline)
-    print(render(summary, options.deadline))
+    print(render(summary, options.deadline), flush=True)
+    for note in _notes(results, options.bodies):
+        print(note, file=sys.stderr)
     try:
         if options.json:
             save(options.json, {"summary": summary, "requests": results})

@@ -41,8 +41,10 @@ class Endpoint:
         except ClientError as error:
             status = dict(error.response).get("OriginalStatusCode")
             result.fail(f"HTTP {status}" if status else error.response["Error"]["Code"])
+            result.message = error.response["Error"].get("Message", "")
         except BotoCoreError as error:
             result.fail(type(error).__name__)
+            result.message = str(error)
         if result.end().seconds > patience:
             result.fail(GAVE_UP)
         return result

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from aiohttp import web
 
 from bench import standin
 from llama_gateway.tools.load import cli as load
@@ -44,11 +45,30 @@ async def test_errors_are_counted_and_drawn(url, run, tmp_path, capsys):
     assert "HTTP 404" in (tmp_path / "plot.svg").read_text()
 
 
-async def test_bodies_from_a_file_as_windows_saves_it(url, run, tmp_path):
+@pytest.mark.parametrize("through_sagemaker", [False, True])
+async def test_the_cause_of_an_error_is_printed_once(
+    run, aiohttp_raw_server, aiohttp_server, monkeypatch, capsys, through_sagemaker
+):
+    async def refuse(request):
+        return web.json_response({"error": {"message": "Name a model.\x1b[2J"}}, status=400)
+
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    target = [str((await aiohttp_raw_server(refuse)).make_url(""))]
+    if through_sagemaker:
+        runtime = await aiohttp_server(runtime_app(target[0]))
+        target = ["--endpoint", "any", "--endpoint-url", str(runtime.make_url(""))]
+    await run(*target)
+    notes = capsys.readouterr().err
+    assert len(re.findall(r"(?m)^HTTP 400: .*Name a model\.", notes)) == 1
+    assert "\x1b" not in notes
+
+
+async def test_bodies_from_a_file_as_windows_saves_it(url, run, tmp_path, capsys):
     path = tmp_path / "bodies.jsonl"
     path.write_bytes(b'\xef\xbb\xbf{"max_tokens": 1}\r\n\r\n{"max_tokens": 10}\r\n')
     _, summary = await run(url, "--bodies", str(path))
     assert summary["generated_tokens"] == 33
+    assert "ran out after 2 of 6 requests" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("options", [[], ["--stream"]])
