@@ -69,9 +69,7 @@ def _setting(default: object, parse: Callable[[str], object], doc: str, shown: s
 
 @dataclass(frozen=True)
 class Settings:
-    engine: str | None = _setting(
-        None, str, "The path of `llama-server`.", "on `PATH`, else in the cache"
-    )
+    engine: str | None = _setting(None, str, "The path of `llama-server`.", "found or installed")
     host: str | None = _setting(
         None,
         str,
