@@ -1,5 +1,6 @@
 """OpenAI's chat completions."""
 
+import re
 from typing import Any
 
 import orjson
@@ -185,6 +186,11 @@ def _message(choice: Choice) -> Document:
 
 
 class _Transcript(Transcript):
+    text_event = re.compile(
+        rb'data: {"choices":\[{"finish_reason":null,"index":0,'
+        rb'"delta":{"(?:reasoning_)?content":"[^"]'
+    )
+
     def __init__(self, request: Document) -> None:
         super().__init__(request)
         self._reasoning: list[str] = []

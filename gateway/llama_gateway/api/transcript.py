@@ -4,28 +4,41 @@ The continuation is a new request whose prompt ends with the answer so far. Its 
 rewritten to look like the rest of the first stream: the same id, and counts that add up.
 """
 
+import re
 from abc import ABC, abstractmethod
 
+from llama_gateway import sse
 from llama_gateway.serving.dialect import Document
 
 _IDENTITY = ("id", "created")
+_TIMINGS = b',"timings":{'
+_EVENT_END = b"}\n\n"
+_MOST_UNREAD = 64
 
 
 class Transcript(ABC):
     end_marker = b"data: [DONE]\n\n"
+    text_event: re.Pattern[bytes] | None = None  # It matches the start of an event with output.
 
     def __init__(self, request: Document) -> None:
         self.request = request
         self.text: list[str] = []
-        self.tokens = 0  # Up to the last output. Text that the engine held back is made again.
         self.finished = False  # The last event, which has the final counts, has come.
         self.limit: int | None = None
+        self._tokens = 0
+        self._unread: list[bytes] = []
         self._first: Document | None = None
         self._held: list[Document] = []
         self._timings: Document = {}  # Those of the last output.
         self._earlier: Document | None = None  # The timings from before the seam.
         self._prefill: Document = {}
         self._spent = False  # The limit was reached before the seam, so only the ending is missing.
+
+    @property
+    def tokens(self) -> int:
+        """The count up to the last output. Text that the engine held back is made again."""
+        self._catch_up()
+        return self._tokens
 
     @abstractmethod
     def note(self, event: Document) -> bool:
@@ -52,6 +65,23 @@ class Transcript(ABC):
         self._prefill = {name: timings[name] for name in timings if "predicted" not in name}
         self._mark_seam()
 
+    def skim(self, event: bytes) -> bytes | None:
+        """Return one plain event without its timings, or None if `follow` has to read it.
+
+        Such events are parsed later and many at a time, which takes far less CPU time.
+        """
+        if self._held or self._prefill or self._earlier is not None:
+            return None
+        if not (self.text_event and self.text_event.match(event)):
+            return None
+        start = event.rfind(_TIMINGS)
+        if start < 0 or event.find(b"}", start) != len(event) - len(_EVENT_END) - 1:
+            return None
+        self._unread.append(event)
+        if len(self._unread) == _MOST_UNREAD:
+            self._catch_up()
+        return event[:start] + _EVENT_END
+
     def follow(self, event: Document, *, keep_timings: bool) -> list[Document]:
         """Note an event, and return those that the caller should see now.
 
@@ -59,6 +89,7 @@ class Transcript(ABC):
         a token that may begin a stop string, with its log probability, or a finish reason. Such
         events wait for the next output or for the last event, so that none is sent twice.
         """
+        self._catch_up()
         closing = self.is_closing(event)
         if self._prefill and not self._earlier and (timings := event.get("timings")):
             _report(event, timings | self._prefill)
@@ -72,8 +103,8 @@ class Transcript(ABC):
         timings = event.get("timings") if keep_timings or closing else event.pop("timings", None)
         self.finished = closing and timings is not None
         if self.note(event):
-            self._timings = timings or self._timings | {"predicted_n": self.tokens + 1}
-            self.tokens = self._timings["predicted_n"]
+            self._timings = timings or self._timings | {"predicted_n": self._tokens + 1}
+            self._tokens = self._timings["predicted_n"]
         elif not (self.finished or self.is_opening(event)):
             self._held.append(event)
             return []
@@ -96,7 +127,14 @@ class Transcript(ABC):
             self._spent, members["n_predict"] = self.tokens >= limit, max(1, limit - self.tokens)
         return self.request | members
 
+    def _catch_up(self) -> None:
+        if self._unread:
+            events, self._unread = b"".join(self._unread), []
+            for record in sse.records(events):
+                self.follow(record, keep_timings=True)
+
     def _mark_seam(self) -> None:
+        self._catch_up()
         self._held.clear()
         if self._first is not None:
             self._earlier = self._timings

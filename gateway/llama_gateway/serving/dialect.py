@@ -36,9 +36,13 @@ class Assembly(Protocol):
 class Transcript(Protocol):
     """Keeps what a stream has said, so that another process can continue it."""
 
-    tokens: int
     finished: bool
     end_marker: bytes  # It follows the last event.
+
+    @property
+    def tokens(self) -> int: ...
+
+    def skim(self, event: bytes) -> bytes | None: ...
 
     def follow(self, event: Document, *, keep_timings: bool) -> list[Document]: ...
 

@@ -95,6 +95,8 @@ def follow(events: bytes, transcript: Transcript, *, keep_timings: bool) -> byte
     The end marker is written here, so that an engine that dies before sending it cuts nothing.
     """
     parts, is_one = [], sse.is_one_record(events)
+    if is_one and not keep_timings and (plain := transcript.skim(events)):
+        return plain
     for event in (events,) if is_one else sse.split(events):
         record = sse.record_of(event) if is_one else next(sse.records(event), None)
         if record is None:
