@@ -209,7 +209,7 @@ CLEAN = jsonl(PROMPTS)
         CLEAN.replace("\n", "\n\n \n").encode("utf-16"),
         CLEAN.strip().encode("utf-16-be"),
         b"".join(jsonl([each]).encode("utf-8-sig") for each in PROMPTS),
-        gzip.compress(CLEAN.encode()),
+        gzip.compress(CLEAN.encode(), mtime=0),
         jsonl(PROMPTS, indent=2).encode(),
         json.dumps([{"prompt": each} for each in PROMPTS], indent=2).encode(),
     ],
@@ -226,7 +226,7 @@ def test_a_file_is_the_same_however_it_was_saved(run, server, output, saved):
         (b'{"prompt": "a"}\n\n{"prompt": "b",}\n', "line 3: .* Remove the comma"),
         (b'{"prompt": "a"}\n{"prompt": "caf\xe9"}\n', "line 2: This is not UTF-8"),
         (b'"a"\n', "line 1: A record must be an object"),
-        (gzip.compress(CLEAN.encode())[:-9], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-9], "cut short"),
         (b"\n", "holds no request"),
     ],
 )
