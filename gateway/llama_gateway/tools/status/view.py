@@ -97,15 +97,18 @@ def _last_minute(minute: Document) -> Table:
 
 def _requests(requests: Sequence[Document], *, is_wide: bool) -> Table:
     more = ("Route", "Model") if is_wide else ()
-    table = _table("Ended", "Id", *more, ">Queue", ">Prefill", ">Decode", ">Total", "Outcome")
+    phases = ["queue", "prefill", "decode"]
+    if any(each["phases"]["load"] for each in requests):
+        phases.insert(0, "load")
+    titles = (f">{phase.capitalize()}" for phase in phases)
+    table = _table("Ended", "Id", *more, *titles, ">Total", "Outcome")
     for each in requests:
-        phases = each["phases"]
         table.add_row(
             time.strftime("%H:%M:%S", time.localtime(each["time"])),
             _text(each["id"] if is_wide else each["id"][:12], "dim"),
             *((_text(each["route"]), _text(each["backend"] or "-")) if is_wide else ()),
-            duration(phases["load"] + phases["queue"]),
-            *map(duration, (phases["prefill"], phases["decode"], each["seconds"])),
+            *(duration(each["phases"][phase]) for phase in phases),
+            duration(each["seconds"]),
             _text(each["outcome"], _color(each["result"])),
         )
     return table
