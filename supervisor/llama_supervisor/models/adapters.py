@@ -10,7 +10,7 @@ from llama_supervisor.models.diagnose import listed
 from llama_supervisor.models.files import checked_header, tensor_shapes
 from llama_supervisor.models.folder import survey
 from llama_supervisor.models.listing import PEFT_CONFIG, PEFT_WEIGHTS
-from llama_supervisor.models.resolve import explained, fetch, model_folder
+from llama_supervisor.models.resolve import explained, fetch, folder_name, model_folder
 from llama_supervisor.models.sources import parse_source
 from llama_supervisor.models.types import Kind, Model, ModelRequest, Reference, Wanted
 
@@ -33,7 +33,7 @@ def resolve_adapter(reference: Reference, base: Model | None, request: ModelRequ
                     f"{reference.origin} is a PEFT adapter, and converting it takes the model's "
                     "file. Name the model by a path, a Hub id or an s3:// address."
                 )
-            file = convert_adapter(path, base)
+            file = convert_adapter(path, folder_name(path), base)
         if fault := _fault(file, base):
             raise StartupError(f"{reference.origin} names {path}, but {fault}.")
         return file

@@ -195,7 +195,7 @@ class _Resolver:
         if wanted.kind is Kind.PROJECTOR:
             raise StartupError(f"{origin} has no projector. {found.why_empty()} Name its file.")
         if checkpoint := found.checkpoint():
-            path = convert_checkpoint(checkpoint, _checkpoint_name(checkpoint))
+            path = convert_checkpoint(checkpoint, folder_name(checkpoint))
             return load_model(path, f"converted from {checkpoint} ({origin})")
         advice = "" if found.faults else f" {_HOW_TO_NAME_ONE}"
         raise StartupError(f"No model was found. {found.why_empty()}{advice}")
@@ -242,7 +242,7 @@ def _holds(source: Source, model: Model) -> bool:
     return isinstance(source, HubSource) and source.repo == model.name
 
 
-def _checkpoint_name(folder: Path) -> str:
+def folder_name(folder: Path) -> str:
     if folder.parent.name == "snapshots":  # in a Hugging Face cache, the folder's name is a hash
         return folder.parent.parent.name.rpartition("--")[2]
     return folder.resolve().name

@@ -43,7 +43,7 @@ def conversion_folder(checkpoint: Path) -> Path:
     return cache_dir() / "converted" / _fingerprint(checkpoint)
 
 
-def convert_adapter(folder: Path, base: Model) -> Path:
+def convert_adapter(folder: Path, name: str, base: Model) -> Path:
     """Return the GGUF file of a PEFT folder, converting it unless the cache has it."""
 
     def make(target: Path) -> None:
@@ -56,7 +56,7 @@ def convert_adapter(folder: Path, base: Model) -> Path:
     fingerprint = _fingerprint(folder, layout, lambda name: name in (PEFT_CONFIG, PEFT_WEIGHTS))
     home = cache_dir() / "converted" / fingerprint
     leases.hold(home)
-    return ensure(home / "LoRA-F32.gguf", make)
+    return ensure(home / f"{name}-LoRA-F32.gguf", make)
 
 
 def _in_checkpoint(name: str) -> bool:

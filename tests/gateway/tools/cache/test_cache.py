@@ -135,9 +135,9 @@ def base():
 
 
 def test_an_adapter_s_conversion_is_kept_for_its_process(base, cache):
-    converted = convert_adapter(Path(__file__).parents[3] / "data/adapters/pirate", base)
+    convert_adapter(Path(__file__).parents[3] / "data/adapters/pirate", "pirate", base)
     cache("prune")
-    assert states(cache) == {converted.name: "in use"}
+    assert states(cache) == {"pirate-LoRA-F32.gguf": "in use"}
 
 
 def test_another_process_s_descriptors_are_not_taken_for_ours(cache, tmp_path):
