@@ -61,6 +61,7 @@ COPY --from=compile /build/bin /
 FROM ${BASE_IMAGE} AS runtime
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ca-certificates libgomp1 python3 \
+    && apt-get clean \
     && rm -rf /var/lib/apt/lists/*
 
 FROM runtime AS gateway
