@@ -7,7 +7,7 @@ import re
 import shutil
 import subprocess
 import tempfile
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -59,6 +59,10 @@ class Image:
                 print(gateway.log[-6000:])
                 raise
             finally:
+                # A change of user undoes --kill-child, so end the container's PID 1 ourselves.
+                with suppress(psutil.NoSuchProcess):
+                    for child in psutil.Process(process.pid).children():
+                        child.kill()
                 process.kill()
                 process.wait()
 
