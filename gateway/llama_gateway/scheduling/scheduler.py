@@ -189,18 +189,22 @@ class Scheduler:
         return refusals.too_late(self._wait())
 
     def _start_one(self, candidates: Iterable[Grant], now: float) -> bool:
-        """Start the first that may, or turn it away. Say whether the line has become shorter."""
+        """Start the first that may, or turn away the late ones. Say whether either happened."""
         deadlines, followers = self._deadlines(now), Counter[Grant]()
+        late: list[Grant] = []  # A burst becomes late all at once, so one pass takes many.
         for grant in candidates:
             self._update_cache(grant)
             if self._waits_for_a_name(grant.demand, now) or self._follows(grant, followers):
                 continue
-            if deadlines.is_hopeless(grant):
-                if not self._is_spared(grant) and deadlines.may_turn_away(grant, self.waiting):
-                    self._turn_away(grant, deadlines)
-                    return True
-                if deadlines.yields_to_running(grant, self.waiting):
-                    continue
+            is_hopeless = deadlines.is_hopeless(grant)
+            may_go = is_hopeless and deadlines.may_turn_away(grant, self.waiting)
+            if may_go and not self._is_spared(grant):
+                late.append(grant)
+                continue
+            if late:
+                break
+            if is_hopeless and deadlines.yields_to_running(grant, self.waiting):
+                continue
             if isolation.must_wait(grant, self.running, self._isolation_seconds, now):
                 self._held_up = True
             elif not self._fits(grant, now):  # Small ones may pass, but not for ever.
@@ -214,7 +218,10 @@ class Scheduler:
                 return True
             if self._held_up:
                 break
-        return False
+        for grant in late:
+            if grant in self.waiting and not self._is_spared(grant):
+                self._turn_away(grant, deadlines)
+        return bool(late)
 
     def _shed(self, deadlines: Deadlines) -> None:
         while (first := self.waiting.first) and deadlines.gives_way(first, self.waiting):

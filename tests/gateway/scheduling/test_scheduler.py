@@ -1,10 +1,12 @@
 """Admission, on a clock that the test turns."""
 
 import sys
+from unittest.mock import patch
 
 import pytest
 
 from llama_gateway.errors import shutting_down
+from llama_gateway.scheduling.forecast import Forecast
 from llama_gateway.scheduling.order import MOST_OVERTAKES
 from llama_gateway.scheduling.reservations import fit
 from llama_gateway.scheduling.types import (
@@ -188,6 +190,20 @@ def test_a_hang_up_changes_only_when_its_own_slot_is_free(desk, waited, rest):
     while second.started is None:
         desk.wake()
     assert second.started == pytest.approx(left + rest, abs=0.06)
+
+
+def test_a_burst_that_gives_up_together_is_set_aside_in_few_passes(desk):
+    """Health checks wait while the scheduler works, so one forecast must judge many requests."""
+    learn_one_second_each(desk)
+    first, *burst = [desk.add("x" * 400) for _ in range(500)]
+    desk.now += 2
+    for each in burst[:3]:
+        desk.scheduler.release(each, Outcome.ABANDONED)
+    with patch("llama_gateway.scheduling.deadlines.Forecast", wraps=Forecast) as forecast:
+        desk.scheduler.release(first, Outcome.ABANDONED)
+    assert desk.running == {burst[-1]}
+    assert list(desk.scheduler.waiting.set_aside) == burst[3:-1]
+    assert forecast.call_count <= 20
 
 
 def test_hang_ups_are_no_timeout_where_others_wait_longer(desk):
