@@ -119,6 +119,22 @@ def test_one_poisonous_caller_costs_others_neither_answers_nor_restarts(tmp_path
         assert gateway.post(CHAT, chat("afterwards")).status == 200
 
 
+@pytest.mark.parametrize("stream", [True, False])
+def test_an_answer_that_ends_at_a_stop_sequence_clears_its_body_of_blame(gateway, tmp_path, stream):
+    gate, name = tmp_path / "gate", f"stopped {stream}"
+    body = chat(name, stream, gate=str(gate)) | {"max_tokens": 9, "stop_sequences": ["xx"]}
+    for sent in (1, 3, 5):
+        gate.unlink(missing_ok=True)
+        connection = gateway.send("POST", "/v1/messages", body)
+        wait_for(lambda sent=sent: len(gateway.seen(name)) == sent, "it to run")
+        gateway.engine().send_signal(signal.SIGUSR1)  # This ends it as a fault of its own would.
+        wait_for(lambda sent=sent: len(gateway.seen(name)) > sent, "its replay")
+        gate.touch()
+        answer = finish(connection)
+        assert (answer.status, answer.whole) == (200, True)
+        assert b'"stop_sequence":"xx"' in answer.raw
+
+
 def test_streams_that_each_crash_it_alone_cost_no_restart_unless_any_request_would(tmp_path):
     with gateway_on_fake(tmp_path, env={"LLAMA_GATEWAY_MAX_RESTARTS": "1"}) as gateway:
         for name in "abc":

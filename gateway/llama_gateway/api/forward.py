@@ -98,9 +98,10 @@ async def _forward_as_chat(
     send = partial(_send, job, engine)
     events = tools_first(send, chat) if wants_both(chat) else await send(chat)
     writer = translation.writer(document, builder)
+    translated = relay(events, writer, job.request.answered)
     if chat.get("stream") and not document.get("stream"):
-        return await collect(events, writer, job.request.deadline)
-    return relay(events, writer)
+        return await collect(translated, writer, job.request.deadline)
+    return translated
 
 
 def _offers_tools_and_schema(target: Target, document: Document) -> bool:

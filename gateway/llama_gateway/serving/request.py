@@ -44,6 +44,7 @@ class Request:
         self.deadline: float | None = parent.deadline if parent else None
         self.authorized: bool = parent.authorized if parent else False
         self.key: int = parent.key if parent else 0  # The number of its API key, if it has one.
+        self.is_answered = False
         self.trace: Trace | None = parent.trace.child(record) if parent and parent.trace else None
         self._parent = parent
         self._report = report
@@ -96,6 +97,10 @@ class Request:
         self.record.phases.append((phase, start, end))
         if self.trace:
             self.trace.phase(phase, start, end)
+
+    def answered(self) -> None:
+        """The answer is whole, so closing the backend's stream early is no cancellation."""
+        self.is_answered = True
 
     def crashed(self) -> None:
         self.record.crashes += 1

@@ -132,7 +132,8 @@ class RetryLoop:
         outcome, usage = Outcome.CANCELLED, Usage()
         if attempt:
             attempt.close()
-            outcome, usage = attempt.outcome, attempt.usage
+            outcome = Outcome.FINISHED if self._request.is_answered else attempt.outcome
+            usage = attempt.usage
             if self._call.route.queued:  # The caller's tokens are those of the answer that it got.
                 self._request.used(Usage() if replayed else usage, attempt.first_token)
             if attempt.earlier_tokens:

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
 
@@ -14,13 +15,15 @@ from llama_gateway.serving.dialect import Document
 from llama_gateway.serving.types import Events, Head, KeepAlive, Reply, json_reply
 
 
-async def relay(events: Events, writer: Writer) -> Events:
+async def relay(events: Events, writer: Writer, answered: Callable[[], None]) -> Events:
+    """`answered` is called where a stop sequence ends the answer before the backend does."""
     async with aclosing(events):
         async for event in events:
             if isinstance(event, bytes):
                 if part := b"".join(_translate(each, writer) for each in sse.split(event)):
                     yield part
                 if writer.stops.met:
+                    answered()
                     break
             elif isinstance(event, Head):
                 yield replace(event, error_event=writer.error_event)
@@ -33,10 +36,10 @@ async def relay(events: Events, writer: Writer) -> Events:
     yield _written(writer.read_end())
 
 
-async def collect(events: Events, writer: Writer, deadline: float | None) -> Reply:
+async def collect(translated: Events, writer: Writer, deadline: float | None) -> Reply:
     """Give the whole answer from a stream that the caller did not ask for."""
     try:
-        async with asyncio.timeout(None) as timer, aclosing(relay(events, writer)) as translated:
+        async with asyncio.timeout(None) as timer, aclosing(translated):
             async for event in translated:
                 if isinstance(event, Reply):
                     return event
