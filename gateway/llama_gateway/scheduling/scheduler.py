@@ -200,6 +200,8 @@ class Scheduler:
             may_go = is_hopeless and deadlines.may_turn_away(grant, self.waiting)
             if may_go and not self._is_spared(grant):
                 late.append(grant)
+                if grant in self.waiting.set_aside:  # The next oldest is not among the candidates.
+                    break
                 continue
             if late:
                 break
@@ -219,7 +221,7 @@ class Scheduler:
             if self._held_up:
                 break
         for grant in late:
-            if grant in self.waiting and not self._is_spared(grant):
+            if not self._is_spared(grant):
                 self._turn_away(grant, deadlines)
         return bool(late)
 

@@ -206,6 +206,17 @@ def test_a_burst_that_gives_up_together_is_set_aside_in_few_passes(desk):
     assert forecast.call_count <= 20
 
 
+def test_the_newest_of_those_set_aside_is_the_one_that_is_spared(desk):
+    learn_one_second_each(desk)
+    first, *aside = [desk.add("x" * 400, within=9) for _ in range(4)]
+    for each in aside:
+        desk.scheduler.waiting.put_aside(each)
+    desk.now += 8.5
+    desk.scheduler.release(first, Outcome.FAILED)
+    assert desk.running == {aside[-1]}
+    assert [each.refusal.status for each in aside[:-1]] == [429, 429]
+
+
 def test_hang_ups_are_no_timeout_where_others_wait_longer(desk):
     desk.open(1)
     for _ in range(3):
