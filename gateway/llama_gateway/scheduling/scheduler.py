@@ -197,8 +197,8 @@ class Scheduler:
             if self._waits_for_a_name(grant.demand, now) or self._follows(grant, followers):
                 continue
             is_hopeless = deadlines.is_hopeless(grant)
-            may_go = is_hopeless and deadlines.may_turn_away(grant, self.waiting)
-            if may_go and not self._is_spared(grant):
+            is_late = is_hopeless and deadlines.may_turn_away(grant, self.waiting)
+            if is_late and not self._is_spared(grant):
                 late.append(grant)
                 if grant in self.waiting.set_aside:  # The next oldest is not among the candidates.
                     break
