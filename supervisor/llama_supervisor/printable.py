@@ -3,7 +3,7 @@
 import re
 
 # These are the control characters, apart from tabs, line breaks and the engine's own colours.
-_CONTROL = re.compile(r"(?!\x1b\[(0|1|3[1-7])m)[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f](?!(?<=\x1b)\[(0|1|3[1-7])m)")
 
 
 def printable(text: str) -> str:

@@ -31,8 +31,8 @@ from llama_gateway.telemetry.logs import is_calm, log_in_background
 from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.telemetry.tracing import configured_tracer
 from llama_supervisor.machine import read_machine
-from llama_supervisor.process.child import Child
 from llama_supervisor.process.lifetime import reap_orphans
+from llama_supervisor.process.output import Output
 
 if TYPE_CHECKING:
     from llama_gateway.http.app import App
@@ -72,7 +72,7 @@ async def _serve(
     closed = asyncio.create_task(watch_hangups(reloader.ask))
     background: list[asyncio.Task[Any]] = [signalled, closed, loading]
     if is_calm():
-        Child.quiet = True
+        Output.quiet = True
         counter = asyncio.create_task(greeting.show_loading(registry))
         loading.add_done_callback(lambda _: counter.cancel())
     # Importing aiohttp takes as long as loading a small model, so the two run side by side.

@@ -8,7 +8,7 @@ import time
 from typing import Any
 
 _BACKLOG_BYTES = 4 * 1024 * 1024
-_GATHER_SECONDS = 0.005  # Under load, this pause lets one system call carry many lines.
+_GATHER_SECONDS = 0.05  # Under load, this pause lets one wake-up carry many lines.
 _EXIT_SECONDS = 1  # A whole stop must stay within the 30 s that SageMaker allows.
 
 

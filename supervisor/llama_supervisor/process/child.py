@@ -1,23 +1,19 @@
 """One run of a child process: its output, its use of the machine, and its end."""
 
 import asyncio
+import os
 import signal
-import sys
 import time
-from collections import deque
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import psutil
 
 from llama_supervisor.launch import LaunchPlan
-from llama_supervisor.printable import printable
 from llama_supervisor.process.lifetime import signal_group, start_process
-from llama_supervisor.process.redact import Redactor
+from llama_supervisor.process.output import Output
 from llama_supervisor.process.threads import in_own_thread
 
-_CHUNK = 64 * 1024
 _STOP_SECONDS = 2
 _READING_SECONDS = 1
 _BUSY_SHARE = 0.05  # of one core: more than answering probes takes, less than any inference
@@ -25,23 +21,13 @@ _VERBOSE_FLAGS = ("-v", "-lv", "--verbose", "--log-verbose", "--verbosity", "--l
 
 
 class Child:
-    quiet = False  # On a terminal, children's lines are shown only on request or after a failure.
-
-    def __init__(self, process: asyncio.subprocess.Process, label: bytes, is_verbose: bool) -> None:
-        self.is_heard = is_verbose or not Child.quiet  # Its lines go to the log as it writes them.
-        self._redactor = None if is_verbose else Redactor()
+    def __init__(self, process: asyncio.subprocess.Process, output: Output) -> None:
+        self.output = output
         self.pid = process.pid
         self.exit: asyncio.Future[int] = asyncio.ensure_future(process.wait())
-        self._tail: deque[bytes] = deque(maxlen=20)
         self._sample = (time.monotonic(), 0.0, 0, 0)
         self._reading: asyncio.Future[bool] | None = None
         self._stopped = False
-        assert process.stdout is not None
-        self._output = asyncio.create_task(self._relay_output(process.stdout, label))
-
-    @property
-    def last_lines(self) -> str:
-        return "\n".join("  " + line.decode(errors="replace") for line in self._tail)
 
     def memory(self) -> int:
         """Resident bytes, descendants included. This reads /proc, so call it in a thread."""
@@ -96,10 +82,8 @@ class Child:
             await asyncio.wait([self.exit], timeout=_STOP_SECONDS)
         self.kill()
         self._stopped = True
-        # Bounded, because a descendant that left the group may hold the pipe for ever.
-        endings: list[asyncio.Future[Any]] = [self.exit, self._output]
-        await asyncio.wait(endings, timeout=0.5)
-        self._output.cancel()
+        await asyncio.wait([self.exit], timeout=0.5)  # One that is stuck in the kernel stays.
+        self.output.close()
 
     def _family(self) -> list[psutil.Process]:
         try:
@@ -108,40 +92,25 @@ class Child:
         except (psutil.Error, OSError):  # Reading /proc takes a descriptor.
             return []
 
-    async def _relay_output(self, stream: asyncio.StreamReader, label: bytes) -> None:
-        """Copy whole lines, so that they never land inside one of ours."""
-        partial = b""
-        while chunk := await stream.read(_CHUNK):
-            *lines, partial = (partial + chunk).split(b"\n")
-            if len(partial) > _CHUNK:
-                lines, partial = [*lines, partial], b""
-            self._emit(lines, label)
-        self._emit([partial] if partial else [], label)
-
-    def _emit(self, lines: list[bytes], label: bytes) -> None:
-        # An engine quotes parts of a request that it refuses.
-        texts = [printable(line.decode(errors="replace").rstrip("\r")) for line in lines]
-        kept = map(self._redactor.line, texts) if self._redactor else texts
-        lines = [text.encode() for text in kept if text is not None]
-        self._tail.extend(line[:500] for line in lines if line.strip())
-        if not self.is_heard:
-            return
-        with suppress(OSError):  # a closed log must not stop the reading, or the child blocks
-            sys.stderr.buffer.write(b"".join(label + line + b"\n" for line in lines))
-            sys.stderr.buffer.flush()
-
 
 async def spawn(name: str, plan: LaunchPlan) -> Child:
     """Raises OSError if it cannot be run."""
     if plan.socket:  # The engine leaves its socket file behind.
         await in_own_thread(partial(plan.socket.unlink, missing_ok=True))
-    process = await start_process(
-        *plan.argv,
-        env=dict(plan.env),
-        cwd=plan.cwd,
-        stdin=asyncio.subprocess.DEVNULL,
-        stdout=asyncio.subprocess.PIPE,
-        stderr=asyncio.subprocess.STDOUT,
-    )
+    reading, writing = os.pipe()
+    try:
+        process = await start_process(
+            *plan.argv,
+            env=dict(plan.env),
+            cwd=plan.cwd,
+            stdin=asyncio.subprocess.DEVNULL,
+            stdout=writing,
+            stderr=writing,
+        )
+    except BaseException:
+        os.close(reading)
+        raise
+    finally:
+        os.close(writing)
     is_verbose = any(word in _VERBOSE_FLAGS for word in plan.argv)
-    return Child(process, f"[{name}] ".encode(), is_verbose)
+    return Child(process, Output(reading, f"[{name}] ".encode(), is_verbose=is_verbose))

@@ -142,10 +142,11 @@ class Supervisor:
             delay = self._owner.on_crash(code, uptime)
         except StartupError as verdict:
             cause = await self._cause(child, code)
-            lines = child.last_lines or "  (none)"
+            lines = child.output.last_lines or "  (none)"
             raise StartupError(f"{cause} {verdict} Its last lines:\n{lines}") from None
         cause = await self._cause(child, code)
-        unseen = "" if child.is_heard else f" Its last lines:\n{child.last_lines or '  (none)'}"
+        output = child.output
+        unseen = "" if output.is_heard else f" Its last lines:\n{output.last_lines or '  (none)'}"
         log.error("%s Restarting it in %.1f s.%s", cause, delay, unseen)
         return delay
 
@@ -171,7 +172,8 @@ class Supervisor:
 
     async def _cause(self, child: Child, code: int) -> str:
         await child.stop()  # Its last output may name the cause.
-        return f"Backend '{self._name}' {self._kill_reason or explain_exit(code, child.last_lines)}"
+        reason = self._kill_reason or explain_exit(code, child.output.last_lines)
+        return f"Backend '{self._name}' {reason}"
 
     async def _load(self, child: Child) -> bool:
         """Probe until the child is ready or gone. One that does nothing for too long is killed."""
@@ -183,8 +185,8 @@ class Supervisor:
             now = time.monotonic()
             if now - sampled >= 1:
                 sampled = now
-                if await child.was_busy() or child.last_lines != seen:
-                    active, seen = now, child.last_lines
+                if await child.was_busy() or child.output.last_lines != seen:
+                    active, seen = now, child.output.last_lines
             if now - active > self._stall_timeout + 1 or now - began > _LONGEST_LOAD:
                 self.kill(
                     f"did not answer on {self._plan.health_path} in {now - began:.0f} s, and was "

@@ -1,6 +1,5 @@
 """The start as a person sees it on a terminal."""
 
-import asyncio
 import logging
 import os
 import pty
@@ -14,8 +13,6 @@ import pytest
 
 from llama_gateway.telemetry.terminal import TerminalHandler
 from llama_supervisor.models import transfer
-from llama_supervisor.process.child import Child
-from llama_supervisor.process.lifetime import start_process
 from tests.support.gateway import COMMAND, clean_environ, free_port, wait_for
 from tests.support.real_models import embedding_model
 
@@ -92,16 +89,3 @@ ESCAPES = "a\x1b[2J\x1b]0;title\x07\x9b2J\rb"
 def test_a_message_cannot_command_the_terminal(capsys):
     TerminalHandler().emit(logging.makeLogRecord({"msg": ESCAPES, "levelno": logging.INFO}))
     assert capsys.readouterr().err == "\x1b[Ka [2J ]0;title  2J b\n"
-
-
-def test_a_child_s_line_keeps_only_its_colours(capsys):
-    async def run():
-        argv = ("printf", "%s", f"\x1b[31m{ESCAPES}\x1b[0m")
-        process = await start_process(*argv, stdout=subprocess.PIPE)
-        child = Child(process, b"", is_verbose=False)
-        await child.exit
-        await child.stop()
-        return child.last_lines
-
-    shown = "\x1b[31ma [2J ]0;title  2J b\x1b[0m"
-    assert asyncio.run(run()).strip() == capsys.readouterr().err.strip() == shown

@@ -74,7 +74,7 @@ class Clock(selectors.DefaultSelector):
 class Process:
     """An engine, as both the supervisor's child and the client that reaches it."""
 
-    is_heard, last_lines = True, ""
+    output = SimpleNamespace(is_heard=True, last_lines="")
 
     def __init__(self, host, launch):
         self.host, self.facts = host, json.loads(launch.argv[0])
