@@ -79,24 +79,8 @@ class Scheduler:
         """Raise if the request is refused at once. Otherwise the grant must be released."""
         if self.closed:
             raise self.closed.copy()
-        queue, current = self.waiting, self._round()
-        before = queue.newest
-        current.expect_cache(grant, before)
-        queue.add(grant, self._lengths.left(grant) * grant.demand.slots)
-        self._shed(current)
-        # The others were offered the free slots a moment ago, and will be again at `wake_at`.
-        if len(queue) == 1 or grant.leads:
-            self.tick()
-        elif current.free and grant in queue:
-            if not rotation.is_contested(current.open, queue):
-                self._start_one(current, [grant])
-            self.wake_at = self.wake_at or current.now + RECHECK_SECONDS
-        if grant is queue.newest and not self._is_spared(grant):
-            current.expect_cache(grant, before)
-            if current.overall.is_too_far_back(grant, queue):
-                self._refuse(grant, self.too_late())
-        if grant in queue and len(queue) > self._size and not grant.accepted:
-            self._refuse(queue.surplus(grant), refusals.queue_full(self._size, self._wait()))
+        if self.waiting or not self._start_alone(grant):
+            self._enqueue(grant)
         if grant.refusal:
             raise grant.refusal.copy()
 
@@ -161,10 +145,10 @@ class Scheduler:
     def tick(self) -> None:
         """Start every request that may start."""
         self.wake_at = None
-        while self.waiting:
+        while True:
             for replica in self.replicas.values():
                 replica.is_held = False
-            if not (current := self._round()).free:
+            if not (self.waiting and (current := self._round()).free):
                 return
             self._shed(current)
             offers = order.candidates(self.waiting, current.overall.timeout, current.is_cached)
@@ -182,20 +166,52 @@ class Scheduler:
     def too_late(self) -> GatewayError:
         return refusals.too_late(self._wait())
 
+    def _start_alone(self, grant: Grant) -> bool:
+        """With nobody to overtake, most requests need no place in the queue."""
+        current = self._round()
+        for replica in current.open:
+            if replica.adapter != grant.demand.adapter:  # Adapters take turns through the queue.
+                return False
+        if start := current.choose([grant], self._is_spared)[0]:
+            self._start(*start, current)
+        return start is not None
+
+    def _enqueue(self, grant: Grant) -> None:
+        queue, current = self.waiting, self._round()
+        before = queue.newest
+        current.expect_cache(grant, before)
+        queue.add(grant, self._lengths.left(grant) * grant.demand.slots)
+        self._shed(current)
+        # The others were offered the free slots a moment ago, and will be again at `wake_at`.
+        if len(queue) == 1 or grant.leads:
+            self.tick()
+        elif current.free and grant in queue:
+            if not rotation.is_contested(current.open, queue):
+                self._start_one(current, [grant])
+            self.wake_at = self.wake_at or current.now + RECHECK_SECONDS
+        if grant is queue.newest and not self._is_spared(grant):
+            current.expect_cache(grant, before)
+            if current.overall.is_too_far_back(grant, queue):
+                self._refuse(grant, self.too_late())
+        if grant in queue and len(queue) > self._size and not grant.accepted:
+            self._refuse(queue.surplus(grant), refusals.queue_full(self._size, self._wait()))
+
     def _start_one(self, current: Round, candidates: Iterable[Grant]) -> bool:
         """Start the first that may, or turn away the late ones. Say whether either happened."""
         start, late = current.choose(candidates, self._is_spared)
         if start:
-            grant, replica = start
-            self.waiting.take(grant)
-            self.running[grant] = replica
-            reservation, answer = current.reservation(grant, replica), self._lengths.expected(grant)
-            replica.start(grant, reservation, answer, current.now)
-            self._decided(grant)
+            self.waiting.take(start[0])
+            self._start(*start, current)
         for grant in late:
             if not self._is_spared(grant):
                 self._turn_away(grant, current)
         return bool(start or late)
+
+    def _start(self, grant: Grant, replica: ReplicaState, current: Round) -> None:
+        self.running[grant] = replica
+        reservation, answer = current.reservation(grant, replica), self._lengths.expected(grant)
+        replica.start(grant, reservation, answer, current.now)
+        self._decided(grant)
 
     def _shed(self, current: Round) -> None:
         while (first := self.waiting.first) and current.overall.gives_way(first, self.waiting):
@@ -211,7 +227,7 @@ class Scheduler:
     def _is_spared(self, grant: Grant) -> bool:
         """A guess refuses nobody who is alone before a free slot. A batch's pace is no guess."""
         is_measured = grant.bulk and grant.deadline == self._last_met
-        return len(self.waiting) == 1 and self._has_free_slot() and not is_measured
+        return len(self.waiting) <= 1 and self._has_free_slot() and not is_measured
 
     def _has_free_slot(self) -> bool:
         return any(each.has_free_slot for each in self.replicas.values())

@@ -193,3 +193,14 @@ def test_through_crashes_no_replica_mixes_adapters_and_everybody_is_served(seed)
     while desk.running:
         desk.finish(next(iter(desk.running)), 0.1)
     assert all(each.started for each in grants)
+
+
+def test_a_replica_that_was_held_for_a_caller_who_left_takes_requests_again():
+    desk = desk_with(2)
+    for _ in range(2):
+        desk.add()
+    suspect = desk.add(**SUSPECT)
+    assert any(each.is_held for each in desk.scheduler.replicas.values())
+    desk.scheduler.release(suspect, Outcome.CANCELLED)
+    desk.wake()
+    assert {desk.add(text).replica for text in (RIVERS, HILLS)} == {0, 1}
