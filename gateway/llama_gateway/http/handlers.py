@@ -29,6 +29,7 @@ from llama_gateway.telemetry import page
 from llama_gateway.wire.types import Answer, Reply, json_reply
 
 _OWN_STREAM = ("/v1/stream", "/v1/streams/lookup")  # These concern only a caller's own answer.
+_NO_ATTRIBUTES = Attributes()
 _OF_SLOT = ("id", "n_ctx", "speculative", "is_processing")
 
 
@@ -81,7 +82,8 @@ async def _acquire_owner(job: Job) -> Model | None:
 
 
 def _attributes(job: Job) -> Attributes:
-    return custom_attributes(job.headers.get(CUSTOM_ATTRIBUTES, ""))
+    text = job.headers.get(CUSTOM_ATTRIBUTES)
+    return custom_attributes(text) if text else _NO_ATTRIBUTES
 
 
 def _check_quota(job: Job, route: Route | None) -> None:

@@ -18,15 +18,9 @@ async def read_body(request: web.BaseRequest, memory: Lease, timeout: float) -> 
     """Read all of it before queueing, since an unread body would hide a disconnect."""
     if not request.body_exists:
         return b""
-    declared = request.content_length or 0
-    _check_size(declared)
-    memory.check(body_cost(declared))
-    expects = request.headers.get("Expect", "").lower() == "100-continue"
-    transport = request.transport
-    if expects and request.version >= HttpVersion11 and transport and not transport.is_closing():
-        transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
     content, began = request.content, time.monotonic()
+    if not content.is_eof():
+        _invite(request, memory)
     body, size = io.BytesIO(), 0  # Unlike joining chunks, this never holds a second copy.
     try:
         while not content.at_eof():
@@ -49,6 +43,17 @@ async def read_body(request: web.BaseRequest, memory: Lease, timeout: float) -> 
         message = "The body's chunked framing is broken. Check the client's HTTP library."
         raise GatewayError(400, "invalid_framing", message) from None
     return body.getvalue()
+
+
+def _invite(request: web.BaseRequest, memory: Lease) -> None:
+    """Refuse a body that is too large before it is sent, or else tell the caller to send it."""
+    declared = request.content_length or 0
+    _check_size(declared)
+    memory.check(body_cost(declared))
+    expects = request.headers.get("Expect", "").lower() == "100-continue"
+    transport = request.transport
+    if expects and request.version >= HttpVersion11 and transport and not transport.is_closing():
+        transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
 
 def _check_size(size: int) -> None:

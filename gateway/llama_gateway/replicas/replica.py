@@ -46,8 +46,11 @@ class Replica:
         self.watchdog = Watchdog(settings.stall_timeout)
         self.engine: Engine | None = None
         self.supervisor: Supervisor | None = None
+        # An engine tells its own features and capacity each time that it starts.
+        self.features, self.capacity = Features(plan.slots, model=plan.name), Capacity(plan.slots)
         if plan.engine:
             self.engine = Engine(plan.engine, self.upstream, lambda: self.is_busy)
+            self.features, self.capacity = self.engine.features, self.engine.capacity
         if plan.launch:
             self.supervisor = Supervisor(plan.name, plan.launch, self, settings.stall_timeout)
         # These are for calls that take no slot, such as /tokenize.
@@ -90,16 +93,6 @@ class Replica:
     @property
     def is_busy(self) -> bool:
         return any(each.call.route.queued for each in self._attempts)
-
-    @property
-    def features(self) -> Features:
-        if self.engine:
-            return self.engine.features
-        return Features(self.plan.slots, model=self.plan.name)
-
-    @property
-    def capacity(self) -> Capacity:
-        return self.engine.capacity if self.engine else Capacity(self.plan.slots)
 
     async def start(self) -> None:
         """Return once it can serve. Raises StartupError if it cannot."""
@@ -153,11 +146,15 @@ class Replica:
         if await self.upstream.ask(self.plan.launch.health_path) is None:
             return False
         await self._watcher.remember_downloads()
-        if self.engine and not await self.scales.apply(self.upstream):
+        if self.engine is None:
+            return True
+        if not await self.scales.apply(self.upstream):
             return False
-        if self.engine and self._crashes.needs_self_test(self.plan.index):
+        if self._crashes.needs_self_test(self.plan.index):
             await self.engine.self_test()
-        return self.engine is None or await self.engine.learn()
+        has_learned = await self.engine.learn()
+        self.features, self.capacity = self.engine.features, self.engine.capacity
+        return has_learned
 
     def on_state(self, state: State) -> None:
         if state is State.READY:

@@ -26,12 +26,10 @@ _NOT_FORWARDED = frozenset(
 
 def end_to_end(headers: MultiMapping[str]) -> CIMultiDict[str]:
     dropped = _NOT_FORWARDED
-    if connection := headers.getall("Connection", None):
-        dropped = dropped.union(",".join(connection).lower().replace(" ", "").split(","))
-    kept = CIMultiDict(headers)
-    for name in dropped.intersection(map(str.lower, headers)):
-        del kept[name]
-    return kept
+    for value in headers.getall("Connection", ()):
+        if value not in ("close", "keep-alive"):  # It names more fields of this connection.
+            dropped = dropped.union(value.lower().replace(" ", "").split(","))
+    return CIMultiDict([each for each in headers.items() if each[0].lower() not in dropped])
 
 
 def media_type_of(headers: Mapping[str, str]) -> str:

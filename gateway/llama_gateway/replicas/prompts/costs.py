@@ -16,7 +16,7 @@ class Rate:
 
     def __init__(self) -> None:
         self._samples: deque[float] = deque(maxlen=7)
-        self._latest = 0.0
+        self._latest = self._median = 0.0
         self._is_rough = False  # Its samples are small ones, which serve until a large one comes.
 
     def add(self, milliseconds: float, tokens: int) -> None:
@@ -26,12 +26,12 @@ class Rate:
         if is_rough != self._is_rough or not self.seconds:
             self._samples.clear()
         self._samples.append(milliseconds / 1000 / tokens)
+        self._median = median(self._samples)
         self._latest, self._is_rough = time.monotonic(), is_rough
 
     @property
     def seconds(self) -> float:
-        fresh = self._samples and time.monotonic() - self._latest < FORGET_SECONDS
-        return median(self._samples) if fresh else 0
+        return self._median if time.monotonic() - self._latest < FORGET_SECONDS else 0
 
 
 class Costs:

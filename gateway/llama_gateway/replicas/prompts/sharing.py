@@ -10,7 +10,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from http import HTTPStatus
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -78,12 +78,12 @@ class SharedPrompts:
 
     def capacity(self, replica: Replica) -> Capacity:
         """Prompts can be copied, or kept apart, only if the gateway knows every request's slot."""
-        is_on = self.is_on(replica)
-        is_divided = replica in self._privacy and self._privacy[replica].is_divided
+        is_on, own, privacy = self.is_on(replica), replica.capacity, self._privacy.get(replica)
+        is_divided = privacy is not None and privacy.is_divided
         if not (is_on or is_divided):
-            return replica.capacity
+            return own
         copies = is_on and self._costs.saving_pays(1000, 1000)
-        return replace(replica.capacity, placing=True, copies_prompts=copies, is_divided=is_divided)
+        return Capacity(own.slots, own.context, own.shared_tokens, True, copies, is_divided)
 
     def notice(self, call: Call) -> Prompt:
         return self._recent.add(call.demand)
