@@ -35,7 +35,7 @@ async def _render(engine: Upstream, document: Document, text: str) -> str | None
 
 
 class _NativeAssembly(BaseAssembly):
-    def add(self, event: Document) -> None:
+    def note(self, event: Document) -> None:
         choice = self.choices[event["index"]]
         choice.text.append(event["content"])
         if event["stop"]:

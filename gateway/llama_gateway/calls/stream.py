@@ -20,7 +20,7 @@ from llama_gateway.wire.usage import Usage, count, total
 _PROGRESS = b'"prompt_progress":'
 _COUNTS = re.compile(rb'"(timings|usage)"')
 _UNSTREAMABLE = "Invalid diff"  # The engine's parser has revised text that it already sent.
-_FIRST_TOKENS = 4  # These never wait for a tick.
+_FIRST_TOKENS = 4  # These may hold no text, and an answer of so few ends before a tick could pay.
 _HEARTBEAT_SECONDS = 5.0
 _NO_CALL = (
     "The model wrote text, though 'tool_choice' requires a call. Send the request again, or ask "
@@ -79,6 +79,8 @@ class EventReader:
         usage = Usage(generated=call.earlier_tokens + self._tokens)
         if choices:
             usage = total(choices, call.demand.choices)
+        if self._transcript:  # The counts of skimmed events are not tallied.
+            usage.generated = max(usage.generated, self._transcript.tokens)
         if not usage.prompt:  # The counts come last, but an answer that is cut had a prompt too.
             seen = replace(self._prefilled)
             seen.read_timings({"timings": self.first_timings or None})
@@ -121,9 +123,10 @@ class EventReader:
         """Read all of the stream, and give the answer that the engine would have sent whole."""
         assembly, attempt = self._assembly, self._attempt
         assert assembly is not None
+        self.outlet = Outlet(lambda: True, lambda events: assembly.add(sse.records(events)))
         try:
-            while await self.read():
-                pass
+            while batch := await self.read():
+                assembly.add(batch.records)
         except BackendError as error:
             return json_reply(error.as_json(), error.status)
         if not assembly.is_closed():
@@ -150,16 +153,16 @@ class EventReader:
 
     def _skim(self, events: bytes) -> bytes | None:
         """What this returns is in the transcript, so it must be sent even if a pause follows."""
-        if self._keeps_timings or not (plain := self._transcript and self._transcript.skim(events)):
+        if not (plain := self._transcript and self._transcript.skim(events)):
             return None
         self._account(plain[1])
-        return plain[0]
+        return events if self._keeps_timings else plain[0]
 
     def _is_heartbeat_due(self) -> bool:
         """A long call is held back for minutes, and proxies close a stream that is silent."""
         if is_due := self._last_token - self._last_heartbeat >= _HEARTBEAT_SECONDS:
             self._last_heartbeat = self._last_token
-        return is_due or self._assembly is not None  # That caller gets none, but batches its reads.
+        return is_due
 
     def _examine(self, events: bytes) -> EventBatch:
         """Account for events of any kind, and return those that the caller should see."""
@@ -179,14 +182,13 @@ class EventReader:
             return batch
         if self._transcript:
             batch = self._transcript.follow_batch(batch, keep_timings=self._keeps_timings)
+            if not self._assembly and self._transcript.has_begun():
+                self._attempt.allow_ticks(streamed=True)
         else:
             self._latest.append(batch)
             if self._dialect.choice_end:
                 self._unfinished_choices -= len(self._dialect.choice_end.findall(batch))
-        if self._assembly:
-            for record in batch.records:
-                self._assembly.add(record)
-        elif self._attempt.call.demand.slots > 1 or _COUNTS.search(batch):
+        if not self._assembly and (self._attempt.call.demand.slots > 1 or _COUNTS.search(batch)):
             self._tally(batch)  # Parsing every event would double its cost, and few hold counts.
         return batch
 
@@ -197,7 +199,7 @@ class EventReader:
             if _PROGRESS not in event:
                 output.append(event)
                 continue
-            progress = next(sse.records(event), {}).get("prompt_progress")
+            progress = next(iter(sse.records(event)), {}).get("prompt_progress")
             if tokens := count(progress, "total"):
                 cached, done = count(progress, "cache"), count(progress, "processed")
                 self._prefilled, self._last_prefill = Usage(done, cached), time.monotonic()

@@ -10,7 +10,7 @@ from aiohttp import web
 from llama_gateway.api.answers import engine_errors
 from llama_gateway.api.answers.endings import ends_stream
 from llama_gateway.errors import GatewayError
-from llama_gateway.wire import sse
+from llama_gateway.wire import cork, sse
 from llama_gateway.wire.types import Answer, Head, KeepAlive, Outlet, Reply, json_reply
 
 _PIECE = 64 * 1024
@@ -169,8 +169,8 @@ def _is_free(transport: asyncio.Transport) -> bool:
 
 
 def _write_chunk(transport: asyncio.Transport, data: bytes) -> None:
-    transport.write(_CHUNK % (len(data), data))
+    cork.write(transport, _CHUNK % (len(data), data))
 
 
 def _write_events(transport: asyncio.Transport, events: bytes) -> None:
-    transport.write(b"".join([_CHUNK % (len(each), each) for each in sse.split(events)]))
+    cork.write(transport, b"".join([_CHUNK % (len(each), each) for each in sse.split(events)]))

@@ -1,8 +1,6 @@
 """The one reader of server-sent events. Events stay bytes, since most are only passed on."""
 
 import re
-from collections.abc import Iterator
-from functools import cached_property
 from operator import add
 from typing import Any, Self
 
@@ -22,14 +20,18 @@ _FIELDS = (b"data:", b"event:", b"id:", b"retry:", b":")
 class EventBatch(bytes):
     """The whole events of one read. They are parsed only if someone asks, and then only once."""
 
-    @cached_property
+    _records: list[dict[str, Any]] | None = None
+
+    @property
     def records(self) -> list[dict[str, Any]]:
-        return list(records(self))
+        if self._records is None:  # `cached_property` would take a lock.
+            self._records = records(self)
+        return self._records
 
     @classmethod
     def of(cls, records: list[dict[str, Any]], end: bytes = b"") -> Self:
         batch = cls(b"".join(map(write_event, records)) + end)
-        batch.records = records
+        batch._records = records
         return batch
 
 
@@ -84,11 +86,10 @@ def data_of(line: bytes) -> bytes | None:
     return line[5:].strip() if line.startswith(b"data:") else None
 
 
-def records(events: bytes) -> Iterator[dict[str, Any]]:
+def records(events: bytes) -> list[dict[str, Any]]:
     """The JSON objects in the data lines. Anything else, such as [DONE], is skipped."""
-    for line in events.split(b"\n"):
-        if line and (record := record_of(line)) is not None:
-            yield record
+    parsed = map(record_of, filter(None, events.split(b"\n")))
+    return [record for record in parsed if record is not None]
 
 
 def record_of(line: bytes) -> dict[str, Any] | None:

@@ -5,6 +5,7 @@ import base64
 import json
 import re
 import time
+from contextlib import aclosing
 
 import pydantic
 import pytest
@@ -23,11 +24,11 @@ from llama_gateway.api import anthropic
 from llama_gateway.api.anthropic.request import FIELDS as MESSAGES_FIELDS
 from llama_gateway.api.openai import responses
 from llama_gateway.api.openai.responses.request import FIELDS as RESPONSES_FIELDS
-from llama_gateway.api.translation.relay import collect
+from llama_gateway.api.translation.relay import collect, relay
 from llama_gateway.api.translation.stops import Stops
 from llama_gateway.errors import GatewayError, unavailable
 from llama_gateway.wire import sse
-from llama_gateway.wire.types import Features, Head, KeepAlive
+from llama_gateway.wire.types import Features, Head, KeepAlive, Outlet
 from tests.gateway.api.conftest import Recorder, chatting, reply
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
@@ -396,6 +397,37 @@ async def test_a_messages_stream_of_every_kind_of_output(display):
 async def test_a_stream_without_a_finish_reason_is_an_error(route):
     with pytest.raises(GatewayError, match="ended early"):
         await events_of(streaming([chunk(content="Hi")]), route)
+
+
+async def relayed(request, *, kept_alive=False):
+    """The outlet that the engine's reader is given, if any, and what reaches the caller's."""
+    translation, given, sent = anthropic.SPEC.translation, [], []
+    request = PLAIN[MESSAGES] | {"stream": True} | request
+    writer = translation.writer(request, translation.to_chat(request), Features(1))
+    head = Head(200, CIMultiDict())
+    head.bypass = given.append
+
+    async def events():
+        yield KeepAlive(head, b":\n\n") if kept_alive else head
+
+    async with aclosing(relay(events(), writer, lambda: None)) as translated:
+        if bypass := (await anext(translated)).bypass:
+            bypass(Outlet(lambda: True, sent.append))
+    return next(iter(given), None), sent
+
+
+async def test_plain_text_is_translated_on_its_way_to_the_outlet():
+    outlet, sent = await relayed({"thinking": {"type": "adaptive", "display": "omitted"}})
+    outlet.write(chunk(reasoning_content="Hm"))
+    outlet.write(chunk(reasoning_content="m."))
+    assert len(sent) == 1  # An empty chunk would end the caller's body.
+    outlet.write(chunk(content="A") + chunk(content="B"))
+    assert [each["delta"]["text"] for each in sse.records(sent[1])[-2:]] == ["A", "B"]
+
+
+async def test_no_text_bypasses_a_stop_sequence_or_an_answer_that_may_be_withheld():
+    assert await relayed({"stop_sequences": ["."]}) == (None, [])
+    assert await relayed({}, kept_alive=True) == (None, [])
 
 
 async def test_a_failed_response_ends_with_both_events():

@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from unittest.mock import Mock
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
@@ -62,14 +62,38 @@ async def stream():
 
 
 async def test_bypassed_text_is_counted_and_can_be_continued(stream):
-    reading = asyncio.create_task(stream.read(token(2) + token(3)))
+    read = asyncio.create_task(stream.read(token(2) + token(3)))
     assert await stream.bypassed.get() == sent(2, 3)
-    assert not reading.done()
+    assert not read.done()
     stream.is_free = False
     stream.write(token(4))
-    assert await reading == sent(4)
+    assert await read == sent(4)
     assert stream.reader.usage.generated == 4
     assert stream.transcript.resume(None, can_continue=True)["messages"][-1]["content"] == "1234"
+
+
+def reading(request, *reads):
+    attempt = Mock(call=Call(Mock(), chat.SPEC, b"", {}, request), began=0)
+    attempt.read = AsyncMock(side_effect=reads)
+    admission = Mock(**{"on_first_token.return_value": False})
+    transcript = chat.SPEC.transcribe(request)
+    return attempt, EventReader(attempt, Mock(), admission, transcript, None, Mock())
+
+
+async def test_the_first_text_never_waits_for_a_tick():
+    role = sse.write_event({"choices": [{"finish_reason": None, "delta": {"role": "assistant"}}]})
+    attempt, reader = reading(REQUEST, role, token(2))
+    await reader.read()
+    attempt.allow_ticks.assert_not_called()
+    await reader.read()
+    attempt.allow_ticks.assert_called_with(streamed=True)
+
+
+async def test_skimmed_events_are_counted_in_tokens():
+    """The engine joins the tokens of one character into one event."""
+    _, reader = reading(REQUEST | {"timings_per_token": True}, token(1), token(4))
+    assert [await reader.read(), await reader.read()] == [token(1), token(4)]
+    assert (reader.usage.prompt, reader.usage.generated) == (5, 4)
 
 
 async def test_nothing_bypasses_the_rest_of_an_event(stream):

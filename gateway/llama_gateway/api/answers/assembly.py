@@ -48,10 +48,14 @@ class BaseAssembly(ABC):
         return cls(request) if can_assemble(request) else None
 
     @abstractmethod
-    def add(self, event: Document) -> None: ...
+    def note(self, event: Document) -> None: ...
 
     @abstractmethod
     def answer(self) -> bytes: ...
+
+    def add(self, events: list[Document]) -> None:
+        for event in events:
+            self.note(event)
 
     def is_closed(self) -> bool:
         return bool(self.choices) and all(choice.closing for choice in self.choices.values())

@@ -154,7 +154,7 @@ async def _render(engine: Upstream, document: Document, text: str) -> str | None
 
 
 class _ChatAssembly(BaseAssembly):
-    def add(self, event: Document) -> None:
+    def note(self, event: Document) -> None:
         for part in event["choices"]:
             choice = self.latest = self.choices[part["index"]]
             _add_delta(choice, part["delta"])

@@ -76,7 +76,7 @@ async def _render(engine: Upstream, document: Document, text: str) -> str:
 
 
 class _CompletionAssembly(BaseAssembly):
-    def add(self, event: Document) -> None:
+    def note(self, event: Document) -> None:
         for part in event["choices"]:
             choice = self.latest = self.choices[part["index"]]
             choice.text.append(part["text"])

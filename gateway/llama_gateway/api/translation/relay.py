@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import replace
+from functools import partial
 
 import orjson
 
@@ -13,7 +14,7 @@ from llama_gateway.api.translation.writer import Writer
 from llama_gateway.errors import deadline_exceeded
 from llama_gateway.wire import sse
 from llama_gateway.wire.dialect import Document
-from llama_gateway.wire.types import Events, Head, KeepAlive, Reply, json_reply
+from llama_gateway.wire.types import Events, Head, KeepAlive, Outlet, Reply, json_reply
 
 _QUIET_SECONDS = 15.0
 
@@ -21,6 +22,25 @@ _QUIET_SECONDS = 15.0
 async def relay(events: Events, writer: Writer, answered: Callable[[], None]) -> Events:
     """`answered` is called where a stop sequence ends the answer before the backend does."""
     has_head, written = False, time.monotonic()
+
+    def translate(records: list[Document], *, is_comment: bool = False) -> bytes:
+        nonlocal written
+        output = [each for record in records for each in writer.read_event(record)]
+        # Omitted thinking and a custom tool's input give no output, perhaps for minutes.
+        if not output and (is_comment or time.monotonic() - written > _QUIET_SECONDS):
+            writer.keep_alive()
+            output = writer.take()
+        if output:
+            written = time.monotonic()
+        return _written(output)
+
+    def translating(bypass: Callable[[Outlet], None], outlet: Outlet) -> None:
+        def write(text: bytes) -> None:
+            if output := translate(sse.records(text)):
+                outlet.write(output)
+
+        bypass(Outlet(outlet.is_free, write))
+
     async with aclosing(events):
         async for event in events:
             if isinstance(event, Reply):
@@ -28,19 +48,17 @@ async def relay(events: Events, writer: Writer, answered: Callable[[], None]) ->
                 return
             if isinstance(event, Head | KeepAlive) and not has_head:
                 has_head, head = True, event if isinstance(event, Head) else event.head
-                yield replace(head, error_event=writer.error_event)
+                own = replace(head, error_event=writer.error_event)
+                # Text may be withheld after a keep-alive, and only this loop can stop an answer.
+                if head is event and head.bypass and not writer.stops.sequences:
+                    own.bypass = partial(translating, head.bypass)
+                yield own
             if isinstance(event, Head):
                 continue
             records = event.records if isinstance(event, sse.EventBatch) else []
-            output = [each for record in records for each in writer.read_event(record)]
             is_comment = isinstance(event, KeepAlive) or not (records or sse.has_data(event))
-            # Omitted thinking and a custom tool's input give no output, perhaps for minutes.
-            if not output and (is_comment or time.monotonic() - written > _QUIET_SECONDS):
-                writer.keep_alive()
-                output = writer.take()
-            if output:
-                yield _written(output)
-                written = time.monotonic()
+            if output := translate(records, is_comment=is_comment):
+                yield output
             if writer.stops.met:
                 answered()
                 break
@@ -71,4 +89,4 @@ def _translate_whole(reply: Reply, writer: Writer) -> Reply:
 
 
 def _written(events: list[Document]) -> bytes:
-    return b"".join(sse.write_event(event, event["type"]) for event in events)
+    return b"".join([sse.write_event(event, event["type"]) for event in events])

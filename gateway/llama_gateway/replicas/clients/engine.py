@@ -125,6 +125,8 @@ class _EngineResponse:
         if self._parser and self._streamed is None:
             self._streamed = streamed
             self._ticks.answers += 1
+            if self._reading and self._is_events and not self._whole:
+                self._pace(0)
 
     def close(self) -> None:
         self._pause()
@@ -172,10 +174,7 @@ class _EngineResponse:
             elif self._unread_size > _MOST_UNREAD:
                 self._pause()
             elif self._is_events and size < _PIECE:
-                if self._streamed is not None:
-                    tick = self._ticks.choose(size, streamed=self._streamed)
-                    if tick is not self._tick:
-                        self._watch(tick)
+                self._pace(size)
                 break
         if self._waiter and not self._waiter.done():
             self._deliver(self._waiter)
@@ -191,6 +190,13 @@ class _EngineResponse:
                 waiter.set_result(None)
         except Exception as error:
             waiter.set_exception(error)
+
+    def _pace(self, size: int) -> None:
+        """After a read of `size` bytes, join a tick or leave it, as the engine's load suggests."""
+        if self._streamed is not None:
+            tick = self._ticks.choose(size, streamed=self._streamed)
+            if tick is not self._tick:
+                self._watch(tick)
 
     def _watch(self, tick: Tick | None) -> None:
         self._pause()

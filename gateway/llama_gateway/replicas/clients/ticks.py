@@ -11,11 +11,14 @@ import sys
 import time
 from collections.abc import Callable
 
+from llama_gateway.wire.cork import corked
+
 _STREAM_SECONDS = 0.024
 _WHOLE_SECONDS = 0.2
+# An engine is loaded once it writes these bytes within these seconds, which is about 1,000 tokens a
+# second, in at least this many answers.
+_WINDOW_BYTES = 128 * 1024
 _WINDOW_SECONDS = 0.25
-# An engine is loaded at about 1,000 tokens a second, in at least this many answers.
-_LOADED_BYTES_A_SECOND = 512 * 1024
 _LOADED_ANSWERS = 8
 
 
@@ -57,7 +60,8 @@ class Tick:
 
     def _tick(self) -> None:
         self._timer = self._loop.call_later(self._seconds, self._tick)
-        self._read(self._arrivals)
+        with corked():
+            self._read(self._arrivals)
 
     def _read(self, ready: "select.poll | select.epoll") -> None:
         for descriptor, _ in ready.poll(0):
@@ -76,8 +80,9 @@ class Ticks:
     def choose(self, size: int, *, streamed: bool) -> Tick | None:
         """Note a read of `size` bytes, and say when its answer is to be read next."""
         self._bytes += size
-        if (seconds := time.monotonic() - self._since) > _WINDOW_SECONDS:
-            self._is_fast = self._bytes > seconds * _LOADED_BYTES_A_SECOND
+        seconds = time.monotonic() - self._since
+        if seconds > _WINDOW_SECONDS or self._bytes > _WINDOW_BYTES:
+            self._is_fast = self._bytes / _WINDOW_BYTES > seconds / _WINDOW_SECONDS
             self._since, self._bytes = self._since + seconds, 0
         if streamed:
             return self._quick if self._is_fast and self.answers >= _LOADED_ANSWERS else None

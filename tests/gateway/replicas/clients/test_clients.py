@@ -7,15 +7,19 @@ import socket
 import sys
 import tempfile
 from contextlib import closing
+from functools import partial
 from random import Random
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from multidict import CIMultiDict
 
 from llama_gateway.limits import MIB
+from llama_gateway.replicas.clients import ticks
 from llama_gateway.replicas.clients.engine import EngineClient, request_head
 from llama_gateway.replicas.clients.general import GeneralClient
+from llama_gateway.wire import cork
 from llama_gateway.wire.client import UnreachableError
 
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -205,9 +209,9 @@ async def begin(ask, *, streamed):
     sending, backend = await ask()
     backend.write(CHUNKED.replace(b"\r\n", b"\r\nContent-Type: text/event-stream\r\n", 1))
     response = await sending
-    response.allow_ticks(streamed=streamed)
     backend.write(TOKEN)
     assert await response.read() == b"x"
+    response.allow_ticks(streamed=streamed)
     return response, backend
 
 
@@ -251,6 +255,41 @@ async def test_streams_wait_for_a_tick_only_under_load(ask, client, streams, siz
     for response, _ in answers:
         response.close()
     assert client._ticks.answers == 0
+
+
+def test_a_burst_counts_as_load_before_its_window_ends_and_a_lull_ends_that(monkeypatch):
+    now = 0
+    monkeypatch.setattr(ticks, "time", SimpleNamespace(monotonic=lambda: now))
+    load = ticks.Ticks()
+    load.answers = 8
+    now = 0.01
+    assert load.choose(100_000, streamed=True) is None
+    assert load.choose(100_000, streamed=True) is not None
+    now = 0.3
+    assert load.choose(100_000, streamed=True) is None
+
+
+@needs_epoll
+async def test_a_tick_reads_every_stream_before_it_writes_to_any():
+    tick, order = ticks.Tick(0), []
+    caller = SimpleNamespace(write=order.append)
+
+    def read(ours):
+        order.append("read")
+        cork.write(caller, ours.recv(9))
+
+    pairs = [socket.socketpair() for _ in range(2)]
+    for ours, engine in pairs:
+        engine.send(b"x")
+        assert tick.add(ours.fileno(), partial(read, ours))
+    while not order:
+        await rounds(1)
+    cork.write(caller, b"at once")
+    for ours, engine in pairs:
+        tick.remove(ours.fileno())
+        ours.close()
+        engine.close()
+    assert order == ["read", "read", b"x", b"x", b"at once"]
 
 
 @pytest.mark.parametrize("text", ["a\r\nX: y", "a\nb", "a\rb"])
