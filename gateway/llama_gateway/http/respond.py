@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable
 from contextlib import aclosing
-from functools import partial
 
 from aiohttp import web
 
@@ -127,8 +126,7 @@ class Responder:
         await response.prepare(self._request)
         is_chunked = "Transfer-Encoding" in response.headers and self._request.method != "HEAD"
         if is_chunked and isinstance(head, Head) and (transport := self._request.transport):
-            write = _write_events if head.chunk_per_event else _write_chunk
-            self._outlet = Outlet(partial(_is_free, transport), partial(write, transport))
+            self._outlet = _outlet_to(transport, chunk_per_event=head.chunk_per_event)
 
     def _write_at_once(self, data: bytes) -> bool:
         """This skips aiohttp's layers, and makes one send."""
@@ -164,13 +162,14 @@ class Responder:
         return transport is not None and transport.get_write_buffer_size() + size < _PIECE // 2
 
 
-def _is_free(transport: asyncio.Transport) -> bool:
-    return not (transport.is_closing() or transport.get_write_buffer_size())
+def _outlet_to(transport: asyncio.Transport, *, chunk_per_event: bool) -> Outlet:
+    def is_free() -> bool:
+        return not (transport.is_closing() or transport.get_write_buffer_size())
 
+    def write_chunk(data: bytes) -> None:
+        cork.write(transport, _CHUNK % (len(data), data))
 
-def _write_chunk(transport: asyncio.Transport, data: bytes) -> None:
-    cork.write(transport, _CHUNK % (len(data), data))
+    def write_events(events: bytes) -> None:
+        cork.write(transport, b"".join([_CHUNK % (len(each), each) for each in sse.split(events)]))
 
-
-def _write_events(transport: asyncio.Transport, events: bytes) -> None:
-    cork.write(transport, b"".join([_CHUNK % (len(each), each) for each in sse.split(events)]))
+    return Outlet(is_free, write_events if chunk_per_event else write_chunk)

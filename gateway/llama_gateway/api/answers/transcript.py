@@ -16,7 +16,7 @@ from llama_gateway.wire.dialect import Document
 from llama_gateway.wire.sse import EventBatch
 from llama_gateway.wire.upstream import Upstream
 
-JSON_TEXT = rb'((?:[^"\\]|\\.)++)'  # The inside of a JSON string that is not empty.
+JSON_TEXT = rb'((?:[^"\\]++|\\.)++)'  # The inside of a JSON string that is not empty.
 _IDENTITY = ("id", "created")
 _TIMINGS = re.compile(rb',"timings":({[^}]*+})(?=}\n\n)')
 
@@ -101,13 +101,14 @@ class BaseTranscript(ABC):
         """
         if self.held or self._prefill or self._earlier is not None or not self._tokens:
             return None
-        texts = self._text_event.findall(events) or self._other_text(events)
         parts = _TIMINGS.split(events)
-        if not 0 < (tokens := len(texts)) == len(parts) // 2 == events.count(b"\n") // 2:
+        plain = b"".join(parts[::2])
+        texts = self._text_event.findall(plain) or self._other_text(plain)
+        if not 0 < (tokens := len(texts)) == len(parts) // 2 == plain.count(b"\n") // 2:
             return None
         self._skimmed += b"".join(texts)
         self._skimmed_timings = parts[-2]
-        return b"".join(parts[::2]), tokens
+        return plain, tokens
 
     def follow_batch(self, batch: EventBatch, *, keep_timings: bool) -> EventBatch:
         """The end marker is written here, so that an engine that dies before it cuts nothing."""
