@@ -24,7 +24,7 @@ async def gateway():
     async with empty_gateway(settings) as (registry, client):
         await declare(registry, spec)
         # This model is so quick that a slow disk could make a copy dearer than its prefill.
-        registry.default.prompts._costs.prefill.add = lambda *_: None
+        registry.default.prompts._copier.costs.prefill.add = lambda *_: None
         yield registry, client
 
 
@@ -63,6 +63,23 @@ async def test_idle_slots_make_room_for_a_restore(gateway):
     assert sum(await prefilled(client, *questions("river", 3))) < 20
 
 
+@pytest.mark.parametrize("salt", ["", "a tenant"])
+async def test_a_burst_leaves_no_tokens_behind_and_loses_no_prompt(gateway, monkeypatch, salt):
+    registry, client = gateway
+    model = registry.default
+    monkeypatch.setattr("llama_gateway.scheduling.replica_state._TOKENS_IN_A_PASS", 0)
+    await prefilled(client, "Hi")
+    await prefilled(client, "Hello", *(chats := [" river" * 250, " house" * 250]), cache_salt=salt)
+    await prefilled(client, "Hi", max_tokens=300)
+    await until(lambda: not model.queue.scheduler.running)
+
+    ask = model.replica.upstream.ask_json
+    saved = [await ask(f"/slots/{n}?action=save", {"filename": "count"}) for n in range(4)]
+    assert sorted(each["n_saved"] > 0 for each in saved) == [False, False, False, True]
+    for chat in chats:
+        assert sum(await prefilled(client, f"{chat} and then", cache_salt=salt)) < 20
+
+
 async def test_a_full_disk_costs_only_prefills(gateway, caplog):
     registry, client = gateway
     reserve = registry.store.reserve
@@ -87,7 +104,7 @@ async def test_a_stream_is_watched_while_its_reader_has_stalled(gateway, monkeyp
         await write(responder, data)
 
     monkeypatch.setattr(Responder, "_write", stalled_write)
-    monkeypatch.setattr("llama_gateway.http.respond._is_free", lambda transport: False)
+    monkeypatch.setattr("llama_gateway.http.respond._outlet_to", lambda *_, **__: None)
     body = {"prompt": "Hi", "stream": True} | ONLY_CATS
     async with client.post("/v1/completions", json=body) as response:
         [grant] = registry.default.queue.scheduler.running

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from llama_gateway.calls.queue import Queue
 from llama_gateway.calls.request import Request
+from llama_gateway.calls.sweep import sweep
 from llama_gateway.replicas.crashes import CrashHistory
 from llama_gateway.replicas.prompts.recent import Prompt
 from llama_gateway.replicas.prompts.sharing import SharedPrompts
@@ -182,6 +183,7 @@ class Admission:
                 privacy.finished(grant.id_slot, usage.generated, context)
             self._account(grant, usage)
             self._model.queue.release(grant, outcome, usage)
+            sweep(self._model.queue, self._model.prompts, self.replica, self._call)
 
     async def _enter_slot(self, grant: Grant, cached: int, *, is_own: bool) -> None:
         replica, call, slot = self.replica, self._rest, grant.id_slot

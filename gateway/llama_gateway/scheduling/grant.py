@@ -37,6 +37,7 @@ class Grant:
     replica: Handle = None
     id_slot: int | None = None  # The slot to name, or None if the engine chooses.
     evicted: Demand | None = None  # The last request of its named slot, or None if that is empty.
+    is_erased: bool = False  # It has left its slot empty.
     overtaken: int = 0  # How many requests have started out of turn before it.
     reserved: int = 0  # Its tokens of a shared cache.
     cached: int = 0  # The prompt tokens that it need not prefill.

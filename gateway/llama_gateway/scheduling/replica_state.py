@@ -9,6 +9,10 @@ from llama_gateway.scheduling.slots import UNKNOWN, Slots
 from llama_gateway.scheduling.throughput import Meter
 from llama_gateway.scheduling.types import RECHECK_SECONDS, Capacity, Demand, Handle
 
+# In a shared cache, attention also reads what idle slots hold. Reading this many tokens takes about
+# as long as a forward pass. That tells after how many steps they have cost as much as a prefill.
+_TOKENS_IN_A_PASS = 32_768
+_LEAST_IDLE_STEPS = 256
 _RECENT = 512  # This many of a replica's long prompts draw later ones to it.
 
 
@@ -19,7 +23,8 @@ class ReplicaState:
         self.meter = meter
         self.capacity = Capacity()
         self.slots = Slots(0)
-        self.running: dict[Grant, None] = {}  # In order of starting.
+        self.running: dict[Grant, int] = {}  # In order of starting, each with `steps` at that time.
+        self.steps = 0  # Its decode steps so far, as far as the answers that have ended tell.
         self.prefixes = PrefixIndex[Grant]()  # Those of the running requests.
         # An engine's host cache may still have a prompt that has lost its slot.
         self.recent = PrefixIndex[object]()
@@ -64,7 +69,7 @@ class ReplicaState:
         may_be_held = capacity.copies_prompts and demand.prefix and grant.reports_progress
         grant.sent = None if may_be_held or capacity.is_divided else now
         grant.replica, grant.started, grant.reserved = self.handle, now, reservation
-        self.running[grant], self.last_start = None, now
+        self.running[grant], self.last_start = self.steps, now
         self.prefixes.add(grant, demand.prefix)
         if len(demand.prefix) > LONG:
             self._remember(demand.prefix)
@@ -89,13 +94,22 @@ class ReplicaState:
         return len(self.running) == 1 or self.reserved <= room
 
     def end(self, grant: Grant, now: float, *, lingers: bool) -> None:
-        del self.running[grant]
+        last_step = self.running.pop(grant) + grant.generated // grant.demand.slots
+        self.steps = max(self.steps, last_step)
         self.prefixes.remove(grant, grant.demand.prefix)
         self.suspects.discard(grant)
         self.in_use -= grant.demand.slots
         self.reserved -= grant.reserved
         self.meter.forget(grant)
-        self.slots.give_back(grant, now, lingers=lingers)
+        self.slots.give_back(grant, now, self.steps, lingers=lingers)
+
+    def stale_slot(self) -> int | None:
+        """An idle slot whose tokens have cost the other requests more than they could save."""
+        capacity = self.capacity
+        if not (capacity.shared_tokens and capacity.placing and self.has_free_slot):
+            return None
+        steps = max(_LEAST_IDLE_STEPS, _TOKENS_IN_A_PASS / self.meter.read().pass_tokens)
+        return self.slots.idle_before(self.steps - steps)
 
     def fits(self, slots: int, tokens: int) -> bool:
         room = self.capacity.shared_tokens

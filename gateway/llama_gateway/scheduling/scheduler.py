@@ -84,6 +84,20 @@ class Scheduler:
         if grant.refusal:
             raise grant.refusal.copy()
 
+    def take_stale(self, handle: Handle) -> Grant | None:
+        """Hold a stale slot so that it can be emptied. The grant must be released."""
+        replica = self.replicas.get(handle)
+        if self.waiting or self.closed or not replica or (slot := replica.stale_slot()) is None:
+            return None
+        demand = Demand(limit=1, adapter=replica.adapter, placeable=True, own_slot=slot)
+        current = self._round()
+        self._start(grant := Grant(demand, current.now, reports_progress=False), replica, current)
+        self.stopped(grant)
+        return grant
+
+    def erased(self, grant: Grant) -> None:
+        grant.is_erased = True
+
     def restored(self, grant: Grant, tokens: int) -> None:
         """Its own prefill starts now, and this many tokens of its prompt are in its slot."""
         replica, now = self.running[grant], self._clock()

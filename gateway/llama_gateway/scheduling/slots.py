@@ -41,6 +41,7 @@ class Slots:
         self.prefixes = PrefixIndex[Slot]()  # Those of the idle slots.
         self._all = [Slot(number) for number in range(count)]
         self._by_age = dict.fromkeys(self._all)  # The idle ones, least recently used first.
+        self._filled: dict[Slot, int] = {}  # Those that hold tokens, and since which decode step.
         # The idle ones by their prompts. The best match for a prompt sorts next to it.
         self._by_text: list[tuple[tuple[str, str], str, int]] = []
         self._idle = self._every = (1 << count) - 1
@@ -105,14 +106,16 @@ class Slots:
             holders = self.prefixes.longest(grant.demand.prefix)[1]
             self._hold(grant, next(iter(holders or self._by_age)))
 
-    def give_back(self, grant: Grant, now: float, *, lingers: bool) -> None:
+    def give_back(self, grant: Grant, now: float, step: int, *, lingers: bool) -> None:
         slot, unplaced = self._held.pop(grant, None), grant in self._unplaced
         if slot:
             slot.last = grant.demand if grant.generated else UNKNOWN
             slot.is_guess = unplaced or not self._located
-            self._by_age[slot] = None
+            self._by_age[slot], self._filled[slot] = None, step
             self._idle |= 1 << slot.number
             self._index(slot)
+            if grant.is_erased:
+                self._erased(slot)
             if lingers or not self._located:
                 self._doubtful |= 1 << slot.number
         self._lingering |= lingers and (unplaced or slot is not None)
@@ -129,9 +132,14 @@ class Slots:
             if tokens > 0 and slot.last and not self._doubtful >> slot.number & 1:
                 numbers.append(slot.number)
                 tokens -= slot.last.prompt
-                self._unindex(slot)
-                slot.last = None
+                self._erased(slot)
         return numbers
+
+    def idle_before(self, step: float) -> int | None:
+        """A slot whose tokens nobody has used since that decode step."""
+        slot = next(iter(self._filled), None)
+        is_old = slot and self._filled[slot] < step and not self._doubtful >> slot.number & 1
+        return slot.number if slot and is_old else None
 
     def saw(self, busy: set[int] | None, version: int) -> None:
         """Take the engine's list of its busy slots, or None if it gives none."""
@@ -151,9 +159,15 @@ class Slots:
     def _hold(self, grant: Grant, slot: Slot) -> Slot:
         self._unindex(slot)
         del self._by_age[slot]
+        self._filled.pop(slot, None)
         self._idle &= ~(1 << slot.number)
         self._held[grant] = slot
         return slot
+
+    def _erased(self, slot: Slot) -> None:
+        self._unindex(slot)
+        self._filled.pop(slot, None)
+        slot.last = None
 
     def _index(self, slot: Slot) -> None:
         if (last := slot.last) and last.cacheable:

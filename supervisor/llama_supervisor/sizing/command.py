@@ -82,6 +82,8 @@ def build_plan(
     if not (engine.estimates or planned.number("--ctx-size")):
         pool = context = None  # The engine may shorten the default context.
     embeds, reranks = modes(flags, files.model)
+    # Separate caches need adjacent slots, and a shared one that keeps idle tokens needs few slots.
+    gains_by_placing = saves_prompts or not shared
     return EnginePlan(
         launch=LaunchPlan((str(engine.binary.path), *arguments), env, socket),
         files=files,
@@ -98,7 +100,7 @@ def build_plan(
         threads=max(0, planned.number("--threads") or 0),
         slots=slots,
         context=context,
-        places_requests=slots > 1 and not shared and _can_choose_slot(flags, planned),
+        places_requests=slots > 1 and gains_by_placing and _can_choose_slot(flags, planned),
         saves_prompts=saves_prompts,
         caches_if_asked=caches_if_asked,
         caches_named_slots=_can_choose_slot(flags, planned),

@@ -2,8 +2,9 @@
 
 import pytest
 
+from llama_gateway.scheduling.slots import UNKNOWN
 from llama_gateway.scheduling.types import Outcome
-from tests.gateway.scheduling.desk import RIVERS, slot_text
+from tests.gateway.scheduling.desk import RIVERS, Desk, slot_text
 
 TWO_CHOICES = {"slots": 2, "choices": 2, "placeable": False}
 
@@ -138,3 +139,42 @@ def test_a_slot_is_avoided_while_an_abandoned_request_may_run_on_in_it(desk):
     assert desk.add().id_slot == 2
     see(desk, {1, 2})
     assert (desk.add().id_slot, desk.slots.needs_check) == (0, False)
+
+
+def after_a_burst(shared, steps):
+    """Three callers came together, and then one alone decoded for that many steps."""
+    desk = Desk()
+    desk.open(4, shared, placing=True)
+    for each in [desk.add(letter * 100) for letter in "xyz"]:
+        desk.finish(each)
+    desk.finish(desk.add("x" * 200, None), tokens=steps)
+    return desk
+
+
+@pytest.mark.parametrize(("shared", "steps"), [(None, 100_000), (4096, 1000)])
+def test_a_prompt_stays_while_it_has_cost_less_than_its_prefill(shared, steps):
+    assert after_a_burst(shared, steps).scheduler.take_stale(0) is None
+
+
+def test_stale_slots_of_a_shared_cache_are_held_until_they_are_empty():
+    desk = after_a_burst(4096, 10_000)
+    one, other = desk.scheduler.take_stale(0), desk.scheduler.take_stale(0)
+    assert [(each.id_slot, each.evicted.text[0]) for each in (one, other)] == [(1, "y"), (2, "z")]
+    assert desk.scheduler.take_stale(0) is None
+    assert [desk.add("y" * 100).id_slot, desk.add().id_slot] == [0, 3]
+    desk.scheduler.erased(one)
+    for each in (one, other):
+        desk.scheduler.release(each, Outcome.FAILED)
+    assert desk.scheduler.take_stale(0) is None
+    assert [desk.add().evicted, desk.add().evicted] == [None, UNKNOWN]
+
+
+def test_a_request_that_names_no_slot_waits_for_a_sweep_and_ends_it():
+    desk = after_a_burst(4096, 10_000)
+    sweep = desk.scheduler.take_stale(0)
+    desk.now += 10
+    unplaced = desk.add(demand=TWO_CHOICES)
+    assert unplaced not in desk.running
+    desk.scheduler.release(sweep, Outcome.FAILED)
+    assert unplaced in desk.running
+    assert desk.scheduler.take_stale(0) is None

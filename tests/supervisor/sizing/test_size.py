@@ -288,6 +288,8 @@ def test_prompts_are_saved_unless_the_user_manages_them(main, arguments, saves, 
     assert (made.saves_prompts, made.places_requests) == (saves, places)
     assert ("/prompts" in made.launch.argv) == saves
     assert ("--no-cache-idle-slots" in made.launch.argv) == saves
+    sharing = plan(main, f"-c 2048 -np 4 --kv-unified {arguments}")
+    assert sharing.places_requests == (places and saves)
 
 
 @pytest.mark.parametrize(

@@ -6,22 +6,18 @@ and it is sent again, which costs one token. The others then restore the file in
 """
 
 import asyncio
-import logging
-import math
-import time
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from http import HTTPStatus
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakKeyDictionary
 
-from llama_gateway.replicas.prompts.costs import FORGET_SECONDS, LARGE, SMALLEST_GAIN, Costs
+from llama_gateway.replicas.prompts.copier import Copier, Vacate, owner_of
+from llama_gateway.replicas.prompts.costs import LARGE, SMALLEST_GAIN
 from llama_gateway.replicas.prompts.privacy import Privacy
 from llama_gateway.replicas.prompts.recent import Prompt, RecentPrompts
 from llama_gateway.replicas.prompts.slots import run_in_slot, slot_action
 from llama_gateway.replicas.prompts.store import Entry, PromptStore
 from llama_gateway.replicas.prompts.warm import WarmPrompts
 from llama_gateway.replicas.replica import Replica
-from llama_gateway.replicas.version import layout
 from llama_gateway.scheduling.grant import Grant
 from llama_gateway.scheduling.prefix import Prefix, shared_tokens
 from llama_gateway.scheduling.types import Capacity, Demand
@@ -29,12 +25,6 @@ from llama_gateway.telemetry.metrics import Metrics
 from llama_gateway.wire.dialect import Document
 from llama_gateway.wire.types import Call
 from llama_gateway.wire.usage import count
-
-log = logging.getLogger(__name__)
-
-_MOST_MISSES = 3  # After this many restores in a row that did not help, copying pauses.
-
-Vacate = Callable[[int], list[int]]  # It names idle slots to empty, for this many tokens.
 
 
 @dataclass(slots=True)
@@ -50,25 +40,13 @@ class _Prefill:
 
 class SharedPrompts:
     def __init__(self, name: str, store: PromptStore, metrics: Metrics) -> None:
-        self._name = name
         self._store = store
-        self._metrics = metrics
-        self._costs = Costs()
+        self._copier = Copier(name, store, metrics)
         self._recent = RecentPrompts()
         self._warm = WarmPrompts(store)
         self._prefills: dict[Prompt, _Prefill] = {}
         self._leaving: dict[asyncio.Event, Prefix] = {}  # These have lost their slots to others.
         self._privacy: WeakKeyDictionary[Replica, Privacy] = WeakKeyDictionary()
-        self._unable: WeakSet[Replica] = WeakSet()  # Their engines cannot save at all.
-        self._token_bytes = 0
-        self._misses = 0
-        self._paused_until = -math.inf
-
-    def is_on(self, replica: Replica) -> bool:
-        plan = replica.plan.engine
-        if plan is None or not plan.saves_prompts or replica in self._unable:
-            return False
-        return time.monotonic() > self._paused_until
 
     def privacy(self, replica: Replica) -> Privacy:
         if (privacy := self._privacy.get(replica)) is None:
@@ -78,18 +56,19 @@ class SharedPrompts:
 
     def capacity(self, replica: Replica) -> Capacity:
         """Prompts can be copied, or kept apart, only if the gateway knows every request's slot."""
-        is_on, own, privacy = self.is_on(replica), replica.capacity, self._privacy.get(replica)
+        is_on, own = self._copier.is_on(replica), replica.capacity
+        privacy = self._privacy.get(replica)
         is_divided = privacy is not None and privacy.is_divided
         if not (is_on or is_divided):
             return own
-        copies = is_on and self._costs.saving_pays(1000, 1000)
+        copies = is_on and self._copier.costs.saving_pays(1000, 1000)
         return Capacity(own.slots, own.context, own.shared_tokens, True, copies, is_divided)
 
     def notice(self, call: Call) -> Prompt:
         return self._recent.add(call.demand)
 
     async def keep_warm(self, call: Call, tokens: Sequence[int], replica: Replica) -> None:
-        await self._warm.keep(call, tokens, replica, _owner(call, replica))
+        await self._warm.keep(call, tokens, replica, owner_of(call, replica))
 
     def stored(self, call: Call, replica: Replica) -> int:
         return max(self._best(call, replica)[1], self._warm.best(call, replica)[1])
@@ -97,7 +76,7 @@ class SharedPrompts:
     def _best(self, call: Call, replica: Replica) -> tuple[Entry | None, int]:
         if self._store.is_empty or not call.demand.prefix:  # Naming the owner takes time.
             return None, 0
-        return self._store.best(_owner(call, replica), call.demand.prefix)
+        return self._store.best(owner_of(call, replica), call.demand.prefix)
 
     async def prepare(
         self, prompt: Prompt, call: Call, grant: Grant, replica: Replica, vacate: Vacate
@@ -106,23 +85,23 @@ class SharedPrompts:
 
         Returns those tokens, and whether the slot holds a prompt of the call's own scope.
         """
-        plan, slot, evicted = replica.plan.engine, grant.id_slot, grant.evicted
-        if plan is None or slot is None:
+        slot, evicted = grant.id_slot, grant.evicted
+        if slot is None:
             return 0, False
         cached = shared_tokens(prompt.prefix, evicted.prefix) if evicted else 0
         process = prompt.process = replica.supervisor and replica.supervisor.child
-        # Newer engines keep the prompt that a slot loses, and bring it back for a later request.
-        engine_caches = plan.caches_named_slots and not self.privacy(replica).is_divided
+        engine_caches = self._engine_caches(replica)
         entry, shared = None, 0
-        if self.is_on(replica):
+        if self._copier.is_on(replica):
             entry, shared = await self._best_entry(prompt, call, grant, replica, cached)
             if engine_caches and prompt.previous_turn > shared and prompt.after is process:
                 entry = None
             if evicted and (entry or not engine_caches):  # The slot's prompt would be lost.
                 await self._save_evicted(evicted, cached, call, slot, replica)
         if entry:
-            if not await self._restore(entry, call, grant, replica, vacate):
+            if not (restored := await self._copier.restore(entry, call, grant, replica, vacate)):
                 return 0, False
+            self.privacy(replica).restored(slot, call.demand.scope, entry.token_ids, restored)
             self._prefills[prompt].expected = shared
             return shared, True
         if engine_caches and not evicted and max(prompt.shared, prompt.previous_turn) >= LARGE:
@@ -135,9 +114,9 @@ class SharedPrompts:
         """Learn from a request's first token, and say whether its slot should now be saved."""
         if (prefill := self._prefills.get(prompt)) is None:
             return False
-        self._costs.prefill.add(count(timings, "prompt_ms"), count(timings, "prompt_n"))
+        self._copier.costs.prefill.add(count(timings, "prompt_ms"), count(timings, "prompt_n"))
         if prefill.expected and timings:
-            self._judge(prefill, count(timings, "cache_n"))
+            self._copier.judge(prefill.expected, count(timings, "cache_n"))
         # A short beginning soon is in every slot, so it is saved only for those who wait for it.
         least = SMALLEST_GAIN if prefill.is_awaited else LARGE
         if prompt.shared - prefill.warm < least:
@@ -145,13 +124,28 @@ class SharedPrompts:
         gain = prompt.shared - max(prefill.warm, self._best(call, replica)[1])
         return (
             gain >= least
-            and self._is_worth_saving(gain, prompt.tokens, replica)
+            and self._copier.is_worth_saving(gain, prompt.tokens, replica)
             and self.privacy(replica).can_save(call.demand.scope, grant.id_slot)
         )
 
     def finish(self, prompt: Prompt) -> None:
         if prefill := self._prefills.pop(prompt, None):
             prefill.done.set()
+
+    async def empty(self, grant: Grant, call: Call, replica: Replica) -> bool:
+        """Empty a slot, and keep its prompt as if another had taken it. Say whether that worked."""
+        assert grant.id_slot is not None
+        if self._engine_caches(replica):
+            await run_in_slot(replica, call, grant.id_slot)
+        elif grant.evicted:
+            await self._save_evicted(grant.evicted, 0, call, grant.id_slot, replica)
+        answer = await slot_action(replica, call, grant.id_slot, "erase", "")
+        return answer is not None and "error" not in answer
+
+    def _engine_caches(self, replica: Replica) -> bool:
+        """Newer engines keep the prompt that a slot loses, and bring it back for a later call."""
+        plan = replica.plan.engine
+        return bool(plan and plan.caches_named_slots and not self.privacy(replica).is_divided)
 
     async def _best_entry(
         self, prompt: Prompt, call: Call, grant: Grant, replica: Replica, cached: int
@@ -174,7 +168,7 @@ class SharedPrompts:
             else:
                 break
         self._prefills[prompt] = _Prefill(asyncio.Event(), grant.reports_progress, warm_tokens)
-        pays = entry and self._costs.restoring_pays(shared - cached, entry.tokens)
+        pays = entry and self._copier.costs.restoring_pays(shared - cached, entry.tokens)
         return entry if pays else None, shared
 
     def _being_saved(self, prompt: Prompt, available: int) -> asyncio.Event | None:
@@ -192,7 +186,8 @@ class SharedPrompts:
             gain = min(other.shared, shared_tokens(prompt.prefix, other.prefix)) - available
             # A short beginning is not worth the wait for a long prompt.
             is_soon = gain >= min(LARGE, other.tokens // 8)
-            if prefill.leads and is_soon and self._is_worth_saving(gain, other.tokens, replica):
+            may_wait = prefill.leads and is_soon
+            if may_wait and self._copier.is_worth_saving(gain, other.tokens, replica):
                 return prefill
         return None
 
@@ -202,9 +197,9 @@ class SharedPrompts:
         tokens = shared_tokens(evicted.prefix, evicted.prefix)
         if tokens - cached < LARGE or evicted.adapter != call.demand.adapter:
             return
-        gain = tokens - max(cached, self._store.best(_owner(call, replica), evicted.prefix)[1])
-        is_usable = self.privacy(replica).can_save(evicted.scope, slot)
-        if is_usable and gain >= LARGE and self._is_worth_saving(gain, evicted.prompt, replica):
+        gain = tokens - max(cached, self._store.best(owner_of(call, replica), evicted.prefix)[1])
+        is_useful = gain >= LARGE and self.privacy(replica).can_save(evicted.scope, slot)
+        if is_useful and self._copier.is_worth_saving(gain, evicted.prompt, replica):
             self._leaving[saved := asyncio.Event()] = evicted.prefix
             try:
                 await self.save(evicted, call, slot, replica)
@@ -212,91 +207,5 @@ class SharedPrompts:
                 del self._leaving[saved]
                 saved.set()
 
-    def _is_worth_saving(self, gain: int, tokens: int, replica: Replica) -> bool:
-        return (
-            self._costs.saving_pays(gain, tokens)
-            and self.is_on(replica)
-            and self._size(tokens, replica) <= self._store.room
-        )
-
-    def _size(self, tokens: int, replica: Replica) -> int:
-        planned = replica.plan.engine.token_bytes if replica.plan.engine else 0
-        return tokens * (self._token_bytes or planned)
-
     async def save(self, held: Demand, call: Call, slot: int, replica: Replica) -> None:
-        """Save the prompt that a slot holds, which was computed under the adapters of `call`."""
-        owner, token_ids = _owner(call, replica), self.privacy(replica).tokens_in(slot)
-        if not (name := await self._store.reserve(self._size(held.prompt, replica))):
-            return
-        kept = False
-        try:
-            answer = await slot_action(replica, call, slot, "save", name) or {}
-            saved, size = count(answer, "n_saved"), count(answer, "n_written")
-            if count(answer.get("error"), "code") == HTTPStatus.NOT_IMPLEMENTED:
-                self._give_up(replica)
-            elif "error" in answer or (saved and not size):  # Older engines report no error.
-                self._pause("the engine could not save a slot, perhaps because the disk is full")
-            elif saved:
-                self._costs.save.add(count(answer.get("timings"), "save_ms"), saved)
-                self._token_bytes = size // saved
-                if kept := await self._store.add(name, owner, held.prefix, saved, size, token_ids):
-                    self._metrics.of(self._metrics.prompt_saves, self._name).inc()
-        finally:
-            if not kept:
-                await self._store.remove(name)
-
-    async def _restore(
-        self, entry: Entry, call: Call, grant: Grant, replica: Replica, vacate: Vacate
-    ) -> bool:
-        if not await self._store.use(entry) or grant.id_slot is None:
-            return False
-        # A restore leaves the slot the adapters of its last request. The engine would then drop the
-        # restored prompt for this call, and offer it to a call with those adapters.
-        may_have_others = replica.adapters and not grant.slot_is_own
-        if may_have_others and not await run_in_slot(replica, call, grant.id_slot):
-            return False
-        while answer := await slot_action(replica, call, grant.id_slot, "restore", entry.name):
-            if restored := count(answer, "n_restored"):
-                self._costs.restore.add(count(answer.get("timings"), "restore_ms"), restored)
-                scope = call.demand.scope
-                self.privacy(replica).restored(grant.id_slot, scope, entry.token_ids, restored)
-                return True
-            # In a shared cache, the engine empties idle slots for a prefill but not for a restore.
-            if not (replica.capacity.shared_tokens and (idle := vacate(entry.tokens))):
-                if not self._store.is_pinned(entry.name):  # The cache may only be full for now.
-                    await self._store.remove(entry.name)
-                break
-            await asyncio.gather(*(slot_action(replica, call, slot, "erase", "") for slot in idle))
-        return False
-
-    def _judge(self, prefill: _Prefill, reused: int) -> None:
-        """A sliding-window or recurrent model prefills a restored prompt all over again."""
-        if reused >= prefill.expected // 4:  # The expected count is only an estimate.
-            self._misses = 0
-            self._metrics.of(self._metrics.prompt_hits, self._name).inc()
-            self._metrics.of(self._metrics.prompt_tokens_saved, self._name).inc(reused)
-            return
-        self._misses += 1
-        if self._misses == _MOST_MISSES:
-            self._pause("the engine does not reuse a restored prompt for this model")
-
-    def _give_up(self, replica: Replica) -> None:
-        if replica not in self._unable:
-            reason = "this build of the engine cannot save a slot while a projector is loaded"
-            log.warning("%s: prompts are not copied: %s.", self._name, reason)
-        self._unable.add(replica)
-
-    def _pause(self, reason: str) -> None:
-        if time.monotonic() > self._paused_until:
-            minutes = FORGET_SECONDS // 60
-            log.warning(
-                "%s: prompts are not copied for %d minutes: %s.", self._name, minutes, reason
-            )
-        self._paused_until, self._misses = time.monotonic() + FORGET_SECONDS, 0
-
-
-def _owner(call: Call, replica: Replica) -> Hashable:
-    """All that the saved state of a slot depends on, apart from what its prefix is made of."""
-    engine = replica.plan.engine
-    assert engine is not None
-    return replica.version_for(call), layout(engine)
+        await self._copier.save(held, self.privacy(replica).tokens_in(slot), call, slot, replica)
