@@ -35,8 +35,9 @@ def chats(callers: int) -> Load:
 def full_plan(model: str, small_model: str, gpus: int) -> list[Setup]:
     shared = Load("Shared prompt", 32, own_words=20, shared_words=1500, tokens=(25, 75))
     rag = Load("RAG", 8, own_words=800, tokens=(25, 75))
+    alone_again = Load("1 caller, after 64", 1)  # A shared cache still holds the others' tokens.
     # nginx's engine goes on with queued requests whose callers have left, so most callers are last.
-    loads = [chats(1), chats(8), shared, rag, chats(64), chats(256)]
+    loads = [chats(1), chats(8), shared, rag, chats(64), alone_again, chats(256)]
     setups = _fronts(FRONTS, model, loads, "nothing set")
     setups += _fronts(FRONTS, model, loads, "CTX_SIZE=4096", *_CONTEXT)
     for slots in (32, 64, 128):

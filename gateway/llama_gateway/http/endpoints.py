@@ -88,11 +88,12 @@ ROUTINE = {*RENDERS, *(path for each in ENDPOINTS for path in each.paths if each
 
 
 def find(method: str, path: str, registry: Registry, settings: Settings) -> Endpoint:
+    methods = (method, ALL) if method == "OPTIONS" else (method, ALL, ANY)
     for each in MULTI_MODEL + ENDPOINTS if settings.multi_model else ENDPOINTS:
-        allowed = each.method in (method, ALL) or (each.method == ANY and method != "OPTIONS")
-        paths = registry.catalog.routes if each.paths is INFERENCE else each.paths
-        if allowed and (path in paths or (each.below and path.startswith(each.below))):
-            return each
+        if each.method in methods:
+            paths = registry.catalog.routes if each.paths is INFERENCE else each.paths
+            if path in paths or (each.below and path.startswith(each.below)):
+                return each
     raise AssertionError("The last row matches every request.")
 
 

@@ -28,8 +28,9 @@ class PrefixIndex(Generic[Holder]):
 
     def remove(self, holder: Holder, prefix: Prefix) -> None:
         for each in prefix:
-            del self._holders[each][holder]
-            if not self._holders[each]:
+            holders = self._holders[each]
+            del holders[holder]
+            if not holders:
                 del self._holders[each]
 
     def has_long(self, prefix: Prefix) -> bool:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+_NUMBERS = (int, float)  # `True` is no count.
+
 
 @dataclass(slots=True)
 class Usage:
@@ -32,4 +34,4 @@ def total(choices: list[Usage], per_prompt: int) -> Usage:
 def count(fields: object, name: str) -> int:
     """A count from a backend's JSON, or 0 where it is missing or is no number."""
     value = fields.get(name, 0) if type(fields) is dict else 0
-    return int(value) if type(value) in (int, float) and value > 0 else 0
+    return int(value) if type(value) in _NUMBERS and value > 0 else 0
