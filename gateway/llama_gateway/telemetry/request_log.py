@@ -116,4 +116,4 @@ def escaped(path: str) -> str:
 
 
 def _milliseconds(seconds: float | None) -> float | None:
-    return None if seconds is None else round(seconds * 10_000) / 10
+    return None if seconds is None else round(seconds * 1000, 1)
