@@ -13,6 +13,7 @@ _CHUNK = 64 * 1024
 # The engine writes ten lines for each request. Waking up for each cost a tenth of our CPU time.
 _GATHER_SECONDS = 0.05
 _FLOOD = 8 * 1024  # After so much at once, a pause might fill the pipe and block the child.
+_FLOOD_SECONDS = 5
 _LAST_CHUNKS = 16  # No pipe holds more, but a descendant that left the group may write for ever.
 
 
@@ -26,6 +27,7 @@ class Output:
         self._label = label
         self._tail: deque[bytes] = deque(maxlen=20)
         self._partial = b""
+        self._floods_until = 0.0
         self._loop = asyncio.get_running_loop()
         self._pipe = os.fdopen(pipe, "rb", buffering=0)
         os.set_blocking(pipe, False)
@@ -54,7 +56,9 @@ class Output:
             self.close()
         elif chunk:
             self._feed(chunk)
-            if len(chunk) < _FLOOD:
+            if len(chunk) >= _FLOOD:
+                self._floods_until = self._loop.time() + _FLOOD_SECONDS
+            elif self._loop.time() >= self._floods_until:
                 self._loop.remove_reader(self._pipe.fileno())
                 self._loop.call_later(_GATHER_SECONDS, self._listen)
 
