@@ -117,6 +117,14 @@ def test_a_saved_prompt_is_restored_only_under_its_own_adapter(gateway):
     assert cached("pirate", 0, "Whose?") > 100
 
 
+def test_a_prompt_that_loses_its_slot_to_another_adapter_is_saved_under_its_own(gateway):
+    messages = [{"role": "system", "content": f"Be formal. {RULES}"}, QUESTION[1]]
+    long = chat("pirate", messages=messages, id_slot=0, max_tokens=1)
+    assert gateway.post(CHAT, long).json()["timings"]["cache_n"] < 100
+    assert text_of(gateway.post(CHAT, chat("robot", id_slot=0))) == BEGINS["robot"]
+    assert gateway.post(CHAT, long).json()["timings"]["cache_n"] > 200
+
+
 def test_every_api_and_the_header_choose_an_adapter(gateway):
     answer = gateway.post("/invocations", chat("pirate"), {HEADER: "robot"})
     assert text_of(answer) == BEGINS["robot"]

@@ -11,6 +11,7 @@ from llama_gateway.errors import GatewayError, invalid
 from llama_gateway.limits import MIB
 from llama_gateway.scheduling.prefix import prefix_of
 from llama_gateway.scheduling.types import CHARS_PER_TOKEN, MEDIA_TOKENS, Demand
+from llama_gateway.wire.adapters import DEFAULT, AdapterSelection
 from llama_gateway.wire.dialect import LIMIT_FIELDS, Dialect, Document
 from llama_gateway.wire.projector import ImageTokens
 from llama_gateway.wire.types import Features
@@ -43,7 +44,7 @@ def demand_of(
     dialect: Dialect,
     document: Document | None,
     features: Features,
-    adapter: str = "",
+    adapters: AdapterSelection = DEFAULT,
     scope: str = "",
 ) -> Demand:
     """Raises if the prompt is far too long for the context."""
@@ -80,7 +81,7 @@ def demand_of(
     check_length("The prompt", chars // slots, features.context)
     # Equal text around different images, or under different adapters, shares no cache.
     cacheable = not media and document.get("cache_prompt") is not False
-    named = document.get("id_slot")
+    adapter, named = adapters.key, document.get("id_slot")
     return Demand(
         slots=slots,
         choices=choices,
@@ -91,6 +92,7 @@ def demand_of(
         media_tokens=media_tokens,
         text=text,
         adapter=adapter,
+        adapter_name=adapters.name,
         scope=scope,
         cacheable=cacheable,
         prefix=prefix_of(text, (scope, adapter)) if cacheable else (),

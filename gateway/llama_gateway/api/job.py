@@ -146,7 +146,7 @@ class Job:
         if route.queued and features.llama:
             sessions_salt = self.session and self.session.cache_salt
             scope = scope_of(self.request.key, self.cache_salt or sessions_salt)
-            demand = demand_of(self.dialect, document, features, chosen.key, scope)
+            demand = demand_of(self.dialect, document, features, chosen, scope)
         call = Call(
             route,
             self.dialect,

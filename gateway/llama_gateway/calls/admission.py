@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 from llama_gateway.calls.queue import Queue
 from llama_gateway.calls.request import Request
-from llama_gateway.calls.sweep import sweep
 from llama_gateway.replicas.crashes import CrashHistory
 from llama_gateway.replicas.prompts.recent import Prompt
 from llama_gateway.replicas.prompts.sharing import SharedPrompts
@@ -98,7 +98,6 @@ class Admission:
             culprit_of=model.crashes.culprit_of(call.body),
             least_answer=self._least_answer,
             caller=caller,
-            adapter=call.adapters.name,
             needs=self._needs(rest),
             stored=model.prompts.stored(call, model.replica) if self._prompt else 0,
         )
@@ -183,7 +182,9 @@ class Admission:
                 privacy.finished(grant.id_slot, usage.generated, context)
             self._account(grant, usage)
             self._model.queue.release(grant, outcome, usage)
-            sweep(self._model.queue, self._model.prompts, self.replica, self._call)
+            if (plan := self.replica.plan.engine) and plan.shared_cache and plan.saves_prompts:
+                empty = partial(self._model.prompts.empty, self._call, self.replica)
+                self._model.queue.sweep(self.replica, empty)
 
     async def _enter_slot(self, grant: Grant, cached: int, *, is_own: bool) -> None:
         replica, call, slot = self.replica, self._rest, grant.id_slot
@@ -201,8 +202,8 @@ class Admission:
         """Replicas can differ, above all while a reload replaces them one at a time."""
         call, demand, needs = self._call, self._demand, []
         if rest is not call:
-            version = self.replica.version_for(call)
-            needs.append(lambda replica: replica.version_for(call) == version)
+            version = self.replica.version_for(call.adapters.name)
+            needs.append(lambda replica: replica.version_for(call.adapters.name) == version)
         if name := call.adapters.name:
             needs.append(lambda replica: any(each.name == name for each in replica.adapters))
             # An outdated replica may hold other weights under this name, even a deleted adapter's.

@@ -5,6 +5,7 @@ A model's owner calls `open`, `pause`, `drained`, `remove` and `close`. Calls us
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 
 from llama_gateway.errors import GatewayError
 from llama_gateway.in_flight import InFlight
@@ -24,6 +25,7 @@ class Queue:
         self.scheduler = Scheduler(size, time.monotonic, self._decided, deadline)
         self._users: dict[Replica, InFlight[object]] = {}  # Grants, and calls that need no slot.
         self._checks: dict[Replica, asyncio.Task[None]] = {}
+        self._sweeps: dict[Replica, asyncio.Task[None]] = {}
         self._waiters: dict[Grant, asyncio.Future[None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._changed = asyncio.Event()
@@ -52,8 +54,9 @@ class Queue:
 
     def remove(self, replica: Replica) -> None:
         """The replica will not open again, so no request waits for it."""
-        if check := self._checks.pop(replica, None):
-            check.cancel()
+        for tasks in (self._checks, self._sweeps):
+            if task := tasks.pop(replica, None):
+                task.cancel()
         if not self._users.get(replica):
             self._users.pop(replica, None)
         self.scheduler.remove(replica)
@@ -114,6 +117,26 @@ class Queue:
             self.give_back(grant.replica, grant)
         self.scheduler.release(grant, outcome, usage.generated, usage.generation_seconds)
         self._set_timer()
+
+    def sweep(self, replica: Replica, empty: Callable[[Grant], Awaitable[bool]]) -> None:
+        """Have the stale slots of a shared cache emptied, one at a time and in the background.
+
+        The engine would empty idle slots at each new request, but the prompt store switches that
+        off. A crowd's tokens would then stay for good, and slow the attention of every answer.
+        """
+        state, task = self.scheduler.replicas.get(replica), self._sweeps.get(replica)
+        if state and state.stale_slot() is not None and (task is None or task.done()):
+            self._sweeps[replica] = asyncio.create_task(self._sweep(replica, empty))
+
+    async def _sweep(self, replica: Replica, empty: Callable[[Grant], Awaitable[bool]]) -> None:
+        while grant := self.scheduler.take_stale(replica):
+            is_erased = False
+            try:
+                is_erased = await empty(grant)
+            finally:
+                self.give_back(replica, grant)
+                self.scheduler.release_stale(grant, is_erased=is_erased)
+                self._set_timer()
 
     def _decided(self, grant: Grant) -> None:
         if not grant.refusal:

@@ -179,7 +179,8 @@ class RetryLoop:
         return part
 
     def _has_same_version(self, replica: Replica) -> bool:
-        return replica.version_for(self._call) == self._writer.version_for(self._call)
+        adapter = self._call.adapters.name
+        return replica.version_for(adapter) == self._writer.version_for(adapter)
 
     async def _save_slot(self) -> None:
         assert self._attempt and self._reader

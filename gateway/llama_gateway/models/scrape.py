@@ -68,7 +68,7 @@ def _load(model: Model) -> Load:
     states = [each for each in scheduler.replicas.values() if each.is_open]
 
     def names_of(grants: Iterable[Grant]) -> set[str]:
-        used = {grant.adapter for grant in grants} if adapters else set()
+        used = {grant.demand.adapter_name for grant in grants} if adapters else set()
         return {name for each in used & adapters.keys() for name in adapters[each].names}
 
     # An engine runs one adapter at a time. The picker counts names, and an adapter may have two.

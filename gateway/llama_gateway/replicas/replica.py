@@ -75,12 +75,12 @@ class Replica:
         """The identity of all that the engine has loaded. It is the same after every restart."""
         return self._watcher.files
 
-    def version_for(self, call: Call) -> Hashable:
-        """Replicas with the same version can continue each other's answer to this call."""
-        name, engine = call.adapters.name, self.plan.engine
-        if name not in self._versions:
-            self._versions[name] = engine and version(engine, self.files, name)
-        return self._versions[name]
+    def version_for(self, adapter: str) -> Hashable:
+        """Replicas with the same version can continue each other's answers under this adapter."""
+        if adapter not in self._versions:
+            engine = self.plan.engine
+            self._versions[adapter] = engine and version(engine, self.files, adapter)
+        return self._versions[adapter]
 
     @property
     def trouble(self) -> Exception | None:

@@ -27,7 +27,6 @@ class Grant:
     least_answer: int = 0  # Tokens to reserve at least, after it outgrew a shared cache.
     stored: int = 0  # The tokens of its prompt that can be restored instead of prefilled.
     caller: str = ""  # The identity of its key, or its user. All without either are one.
-    adapter: str = ""  # The name of its LoRA adapter.
     # Tests of a replica, most important first. Each applies only if some replica passes it.
     needs: tuple[Callable[[Handle], bool], ...] = ()
 
@@ -37,7 +36,6 @@ class Grant:
     replica: Handle = None
     id_slot: int | None = None  # The slot to name, or None if the engine chooses.
     evicted: Demand | None = None  # The last request of its named slot, or None if that is empty.
-    is_erased: bool = False  # It has left its slot empty.
     overtaken: int = 0  # How many requests have started out of turn before it.
     reserved: int = 0  # Its tokens of a shared cache.
     cached: int = 0  # The prompt tokens that it need not prefill.

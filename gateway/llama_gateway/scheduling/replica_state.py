@@ -9,8 +9,9 @@ from llama_gateway.scheduling.slots import UNKNOWN, Slots
 from llama_gateway.scheduling.throughput import Meter
 from llama_gateway.scheduling.types import RECHECK_SECONDS, Capacity, Demand, Handle
 
-# In a shared cache, attention also reads what idle slots hold. Reading this many tokens takes about
-# as long as a forward pass. That tells after how many steps they have cost as much as a prefill.
+# In a shared cache, attention also reads what idle slots hold, and this many tokens take about as
+# long as a forward pass. An idle token therefore costs as much as its own prefill after
+# `_TOKENS_IN_A_PASS / pass_tokens` decode steps.
 _TOKENS_IN_A_PASS = 32_768
 _LEAST_IDLE_STEPS = 256
 _RECENT = 512  # This many of a replica's long prompts draw later ones to it.
@@ -24,7 +25,7 @@ class ReplicaState:
         self.capacity = Capacity()
         self.slots = Slots(0)
         self.running: dict[Grant, int] = {}  # In order of starting, each with `steps` at that time.
-        self.steps = 0  # Its decode steps so far, as far as the answers that have ended tell.
+        self.steps = 0  # Its decode steps so far. Only a shared cache needs them.
         self.prefixes = PrefixIndex[Grant]()  # Those of the running requests.
         # An engine's host cache may still have a prompt that has lost its slot.
         self.recent = PrefixIndex[object]()
@@ -86,16 +87,18 @@ class ReplicaState:
             grant.first_token, grant.sent = now, grant.sent or grant.started
         grant.generated += tokens
         self.meter.decoded(grant, now)
-        room = self.capacity.shared_tokens
-        if not room or (more := reservations.growth(grant, self.capacity, now)) <= 0:
+        if not (room := self.capacity.shared_tokens):
+            return True
+        self._count_steps(grant)
+        if (more := reservations.growth(grant, self.capacity, now)) <= 0:
             return True
         grant.reserved += more  # Even without room, since it holds these until it is stopped.
         self.reserved += more
         return len(self.running) == 1 or self.reserved <= room
 
     def end(self, grant: Grant, now: float, *, lingers: bool) -> None:
-        last_step = self.running.pop(grant) + grant.generated // grant.demand.slots
-        self.steps = max(self.steps, last_step)
+        self._count_steps(grant)
+        del self.running[grant]
         self.prefixes.remove(grant, grant.demand.prefix)
         self.suspects.discard(grant)
         self.in_use -= grant.demand.slots
@@ -105,8 +108,8 @@ class ReplicaState:
 
     def stale_slot(self) -> int | None:
         """An idle slot whose tokens have cost the other requests more than they could save."""
-        capacity = self.capacity
-        if not (capacity.shared_tokens and capacity.placing and self.has_free_slot):
+        may_start = self.has_free_slot and not self.suspects
+        if not (self.capacity.shared_tokens and self.capacity.placing and may_start):
             return None
         steps = max(_LEAST_IDLE_STEPS, _TOKENS_IN_A_PASS / self.meter.read().pass_tokens)
         return self.slots.idle_before(self.steps - steps)
@@ -136,6 +139,9 @@ class ReplicaState:
             return False
         placed = (each for each in self.running if each.id_slot is not None)
         return any(each.sent is None or now - each.sent < RECHECK_SECONDS for each in placed)
+
+    def _count_steps(self, grant: Grant) -> None:
+        self.steps = max(self.steps, self.running[grant] + grant.generated // grant.demand.slots)
 
     def _remember(self, prefix: Prefix) -> None:
         self._recent.append(entry := (object(), prefix))

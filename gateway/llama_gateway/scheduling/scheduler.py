@@ -85,7 +85,7 @@ class Scheduler:
             raise grant.refusal.copy()
 
     def take_stale(self, handle: Handle) -> Grant | None:
-        """Hold a stale slot so that it can be emptied. The grant must be released."""
+        """Hold a stale slot so that it can be emptied. The grant must go to `release_stale`."""
         replica = self.replicas.get(handle)
         if self.waiting or self.closed or not replica or (slot := replica.stale_slot()) is None:
             return None
@@ -95,8 +95,12 @@ class Scheduler:
         self.stopped(grant)
         return grant
 
-    def erased(self, grant: Grant) -> None:
-        grant.is_erased = True
+    def release_stale(self, grant: Grant, *, is_erased: bool) -> None:
+        replica = self.running.pop(grant)
+        replica.end(grant, self._clock(), lingers=False)
+        if is_erased and grant.id_slot is not None:
+            replica.slots.erased(grant.id_slot)
+        self.tick()
 
     def restored(self, grant: Grant, tokens: int) -> None:
         """Its own prefill starts now, and this many tokens of its prompt are in its slot."""

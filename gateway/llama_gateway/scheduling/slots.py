@@ -42,6 +42,7 @@ class Slots:
         self._all = [Slot(number) for number in range(count)]
         self._by_age = dict.fromkeys(self._all)  # The idle ones, least recently used first.
         self._filled: dict[Slot, int] = {}  # Those that hold tokens, and since which decode step.
+        self._step = 0  # That at which a request last ended.
         # The idle ones by their prompts. The best match for a prompt sorts next to it.
         self._by_text: list[tuple[tuple[str, str], str, int]] = []
         self._idle = self._every = (1 << count) - 1
@@ -108,14 +109,13 @@ class Slots:
 
     def give_back(self, grant: Grant, now: float, step: int, *, lingers: bool) -> None:
         slot, unplaced = self._held.pop(grant, None), grant in self._unplaced
+        self._step = step
         if slot:
             slot.last = grant.demand if grant.generated else UNKNOWN
             slot.is_guess = unplaced or not self._located
             self._by_age[slot], self._filled[slot] = None, step
             self._idle |= 1 << slot.number
             self._index(slot)
-            if grant.is_erased:
-                self._erased(slot)
             if lingers or not self._located:
                 self._doubtful |= 1 << slot.number
         self._lingering |= lingers and (unplaced or slot is not None)
@@ -132,7 +132,7 @@ class Slots:
             if tokens > 0 and slot.last and not self._doubtful >> slot.number & 1:
                 numbers.append(slot.number)
                 tokens -= slot.last.prompt
-                self._erased(slot)
+                self.erased(slot.number)
         return numbers
 
     def idle_before(self, step: float) -> int | None:
@@ -140,6 +140,13 @@ class Slots:
         slot = next(iter(self._filled), None)
         is_old = slot and self._filled[slot] < step and not self._doubtful >> slot.number & 1
         return slot.number if slot and is_old else None
+
+    def erased(self, number: int) -> None:
+        """A restart may have left fewer slots."""
+        if number < len(self._all) and (slot := self._all[number]) in self._by_age:
+            self._unindex(slot)
+            self._filled.pop(slot, None)
+            slot.last = None
 
     def saw(self, busy: set[int] | None, version: int) -> None:
         """Take the engine's list of its busy slots, or None if it gives none."""
@@ -164,11 +171,6 @@ class Slots:
         self._held[grant] = slot
         return slot
 
-    def _erased(self, slot: Slot) -> None:
-        self._unindex(slot)
-        self._filled.pop(slot, None)
-        slot.last = None
-
     def _index(self, slot: Slot) -> None:
         if (last := slot.last) and last.cacheable:
             self.prefixes.add(slot, last.prefix)
@@ -189,5 +191,6 @@ class Slots:
         for slot in self._by_age if overwritten else ():
             if overwritten >> slot.number & 1:
                 self._unindex(slot)
-                slot.last = UNKNOWN
+                self._filled.pop(slot, None)
+                slot.last, self._filled[slot] = UNKNOWN, self._step
         self._doubtful, self._located, self.check_until = doubtful, True, 0

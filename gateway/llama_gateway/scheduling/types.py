@@ -34,7 +34,8 @@ class Demand:
     media_tokens: int = 0  # Their part of `prompt`, which is always an estimate.
     text: str = ""  # Its prompts, in the order of a chat template.
     adapter: str = ""  # Equal prompts share no cache under different LoRA adapters.
-    scope: str = ""  # Nor do they under different API keys, or with a different `cache_salt`.
+    adapter_name: str = ""  # That of the one among them that it named.
+    scope: str = ""  # Nor do prompts under different API keys, or with a different `cache_salt`.
     cacheable: bool = False  # It has no media, and allows the use of a cached prompt.
     prefix: tuple[int, ...] = ()  # From `prefix_of`. Empty if it can share no cached prompt.
     placeable: bool = False  # The gateway can tell the engine which slot to use.

@@ -3,7 +3,7 @@
 import pytest
 
 from llama_gateway.scheduling.slots import UNKNOWN
-from llama_gateway.scheduling.types import Outcome
+from llama_gateway.scheduling.types import Isolation, Outcome
 from tests.gateway.scheduling.desk import RIVERS, Desk, slot_text
 
 TWO_CHOICES = {"slots": 2, "choices": 2, "placeable": False}
@@ -162,9 +162,8 @@ def test_stale_slots_of_a_shared_cache_are_held_until_they_are_empty():
     assert [(each.id_slot, each.evicted.text[0]) for each in (one, other)] == [(1, "y"), (2, "z")]
     assert desk.scheduler.take_stale(0) is None
     assert [desk.add("y" * 100).id_slot, desk.add().id_slot] == [0, 3]
-    desk.scheduler.erased(one)
-    for each in (one, other):
-        desk.scheduler.release(each, Outcome.FAILED)
+    desk.scheduler.release_stale(one, is_erased=True)
+    desk.scheduler.release_stale(other, is_erased=False)
     assert desk.scheduler.take_stale(0) is None
     assert [desk.add().evicted, desk.add().evicted] == [None, UNKNOWN]
 
@@ -175,6 +174,31 @@ def test_a_request_that_names_no_slot_waits_for_a_sweep_and_ends_it():
     desk.now += 10
     unplaced = desk.add(demand=TWO_CHOICES)
     assert unplaced not in desk.running
-    desk.scheduler.release(sweep, Outcome.FAILED)
+    desk.scheduler.release_stale(sweep, is_erased=True)
     assert unplaced in desk.running
     assert desk.scheduler.take_stale(0) is None
+
+
+def test_a_chat_that_ended_late_in_a_long_answer_is_not_stale():
+    desk = Desk()
+    desk.open(4, 100_000, placing=True)
+    desk.write(long := desk.add("x" * 100, None), 10_000)
+    desk.finish(desk.add("y" * 100))
+    desk.finish(long)
+    assert desk.scheduler.take_stale(0) is None
+
+
+def test_the_slots_that_the_engine_chose_are_swept_too():
+    desk = Desk()
+    desk.open(2, 100_000, placing=True)
+    desk.finish(desk.add(demand=TWO_CHOICES))
+    desk.finish(desk.add(max_tokens=None), tokens=10_000)
+    assert desk.scheduler.take_stale(0).id_slot == 1
+
+
+def test_nothing_is_swept_beside_a_request_that_must_run_alone():
+    desk = after_a_burst(4096, 10_000)
+    suspect = desk.add(isolation=Isolation.FULL)
+    assert desk.scheduler.take_stale(0) is None
+    desk.finish(suspect)
+    assert desk.scheduler.take_stale(0)

@@ -83,7 +83,7 @@ async def _prompt(job: Job, model: Model, body: Document) -> tuple[Call, list[in
     if len(tokens) >= (context := job.features.context):
         raise StartupError(f"It has {len(tokens):,} tokens, and the context is {context:,}.")
     chosen = adapters.selection(model, adapter, sent)
-    demand = demand_of(job.dialect, sent, job.features, chosen.key)
+    demand = demand_of(job.dialect, sent, job.features, chosen)
     own = await job.serialize(sent)
     return Call(job.route, job.dialect, own, job.headers, sent, demand, adapters=chosen), tokens
 

@@ -53,8 +53,8 @@ class Copier:
     async def save(
         self, held: Demand, token_ids: Sequence[int], call: Call, slot: int, replica: Replica
     ) -> None:
-        """Save the prompt that a slot holds, which was computed under the adapters of `call`."""
-        owner = owner_of(call, replica)
+        """Save the prompt of `held`, which is in this slot, on behalf of `call`."""
+        owner = owner_of(held.adapter_name, replica)
         if not (name := await self._store.reserve(self._size(held.prompt, replica))):
             return
         kept = False
@@ -127,8 +127,8 @@ class Copier:
         self._paused_until, self._misses = time.monotonic() + FORGET_SECONDS, 0
 
 
-def owner_of(call: Call, replica: Replica) -> Hashable:
+def owner_of(adapter: str, replica: Replica) -> Hashable:
     """All that the saved state of a slot depends on, apart from what its prefix is made of."""
     engine = replica.plan.engine
     assert engine is not None
-    return replica.version_for(call), layout(engine)
+    return replica.version_for(adapter), layout(engine)

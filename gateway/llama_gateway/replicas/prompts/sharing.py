@@ -7,7 +7,7 @@ and it is sent again, which costs one token. The others then restore the file in
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
 from llama_gateway.replicas.prompts.copier import Copier, Vacate, owner_of
@@ -68,7 +68,7 @@ class SharedPrompts:
         return self._recent.add(call.demand)
 
     async def keep_warm(self, call: Call, tokens: Sequence[int], replica: Replica) -> None:
-        await self._warm.keep(call, tokens, replica, owner_of(call, replica))
+        await self._warm.keep(call, tokens, replica, owner_of(call.adapters.name, replica))
 
     def stored(self, call: Call, replica: Replica) -> int:
         return max(self._best(call, replica)[1], self._warm.best(call, replica)[1])
@@ -76,7 +76,7 @@ class SharedPrompts:
     def _best(self, call: Call, replica: Replica) -> tuple[Entry | None, int]:
         if self._store.is_empty or not call.demand.prefix:  # Naming the owner takes time.
             return None, 0
-        return self._store.best(owner_of(call, replica), call.demand.prefix)
+        return self._store.best(owner_of(call.adapters.name, replica), call.demand.prefix)
 
     async def prepare(
         self, prompt: Prompt, call: Call, grant: Grant, replica: Replica, vacate: Vacate
@@ -132,9 +132,10 @@ class SharedPrompts:
         if prefill := self._prefills.pop(prompt, None):
             prefill.done.set()
 
-    async def empty(self, grant: Grant, call: Call, replica: Replica) -> bool:
+    async def empty(self, ended: Call, replica: Replica, grant: Grant) -> bool:
         """Empty a slot, and keep its prompt as if another had taken it. Say whether that worked."""
         assert grant.id_slot is not None
+        call = replace(ended, body=b"empty", document=None)  # No caller is blamed for a crash.
         if self._engine_caches(replica):
             await run_in_slot(replica, call, grant.id_slot)
         elif grant.evicted:
@@ -195,9 +196,10 @@ class SharedPrompts:
         self, evicted: Demand, cached: int, call: Call, slot: int, replica: Replica
     ) -> None:
         tokens = shared_tokens(evicted.prefix, evicted.prefix)
-        if tokens - cached < LARGE or evicted.adapter != call.demand.adapter:
+        if tokens - cached < LARGE:
             return
-        gain = tokens - max(cached, self._store.best(owner_of(call, replica), evicted.prefix)[1])
+        _, stored = self._store.best(owner_of(evicted.adapter_name, replica), evicted.prefix)
+        gain = tokens - max(cached, stored)
         is_useful = gain >= LARGE and self.privacy(replica).can_save(evicted.scope, slot)
         if is_useful and self._copier.is_worth_saving(gain, evicted.prompt, replica):
             self._leaving[saved := asyncio.Event()] = evicted.prefix
