@@ -44,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         setups, seconds = plan.tiny_plan(), 0.2
     else:
         small = "tiny" if options.model == "tiny" else "qwen-0.5b"
-        setups, seconds = plan.full_plan(options.model, small, len(gpus) or 1), options.seconds
+        names = [gpu.name for gpu in gpus]
+        setups, seconds = plan.full_plan(options.model, small, names), options.seconds
     cards = ", ".join(gpu.description for gpu in gpus) or "no GPU"
     about = (
         f"Gateway {__version__} and `{engine}`, on {cards} and {read_machine().cores} cores. The "

@@ -32,7 +32,7 @@ def chats(callers: int) -> Load:
     return Load(f"{callers} caller{'s' * (callers > 1)}", callers)
 
 
-def full_plan(model: str, small_model: str, gpus: int) -> list[Setup]:
+def full_plan(model: str, small_model: str, gpus: Sequence[str]) -> list[Setup]:
     shared = Load("Shared prompt", 32, own_words=20, shared_words=1500, tokens=(25, 75))
     rag = Load("RAG", 8, own_words=800, tokens=(25, 75))
     alone_again = Load("1 caller, after 64", 1)  # A shared cache still holds the others' tokens.
@@ -40,18 +40,20 @@ def full_plan(model: str, small_model: str, gpus: int) -> list[Setup]:
     loads = [chats(1), chats(8), shared, rag, chats(64), alone_again, chats(256)]
     setups = _fronts(FRONTS, model, loads, "nothing set")
     setups += _fronts(FRONTS, model, loads, "CTX_SIZE=4096", *_CONTEXT)
+    one_gpu = ("--device", gpus[0]) if gpus else ()  # A replica on each would multiply the slots.
     for slots in (32, 64, 128):
         busy = [Load("Half of the slots busy", slots // 2), Load("All slots busy", slots)]
-        size = ("--parallel", str(slots), "--ctx-size", str(slots * _SHORT_CHAT))
+        size = ("--parallel", str(slots), "--ctx-size", str(slots * _SHORT_CHAT), *one_gpu)
         setups.append(own := Setup(LAYOUTS, f"{slots} separate", model, busy, size))
         sharing = (*size, "--kv-unified")
         setups.append(Setup(LAYOUTS, f"{slots} shared", model, busy, sharing, baseline=own.label))
     lever = Setup(LEVERS, "", model, [chats(64)], _CONTEXT, baseline=setups[3].label)
+    cards = len(gpus) or 1
     tiny_cache = (*_CONTEXT, "--cache-ram", "1")
     setups += [
         replace(lever, label="CACHE_RAM=1", loads=[rag, chats(64)], arguments=tiny_cache),
         replace(lever, label="BACKEND_SAMPLING=true", arguments=(*_CONTEXT, "--backend-sampling")),
-        *(replace(lever, label=f"{n * gpus} replicas", replicas=n * gpus) for n in (2, 4)),
+        *(replace(lever, label=f"{n * cards} replicas", replicas=n * cards) for n in (2, 4)),
     ]
     return setups + _fronts(SMALL, small_model, [chats(64), chats(256)], "small model", *_CONTEXT)
 

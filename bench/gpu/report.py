@@ -4,21 +4,22 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from bench.gpu.plan import FRONTS
-from bench.gpu.run import Outcome
+from bench.gpu.run import Ceiling, Outcome
 from llama_gateway.tools.load.output import figure, table
 
 
-def render(about: str, outcomes: Sequence[Outcome], ceiling: Mapping[str, float]) -> str:
+def render(about: str, outcomes: Sequence[Outcome], ceiling: Ceiling) -> str:
     ran = [each for each in outcomes if not each.failure]
     parts = ["# The gateway on this machine", about]
     parts.append(
         "A cell has the tokens a second, their ratio to the setup that the row is compared with, "
-        "and the median time to the first token. Each is one short sample."
+        "and the median time to the first token. Each is one short sample. One with errors is "
+        "compared with nothing."
     )
     for title in dict.fromkeys(each.setup.table for each in ran):
         parts += [f"## {title}", _speeds(title, ran)]
-        if title == FRONTS and ceiling:
-            parts += ["## The ceiling of one engine", _ceiling(ran, ceiling)]
+        if title == FRONTS and ceiling.speeds:
+            parts += ["## The ceiling of one engine", _ceiling(ran, ceiling.speeds)]
     parts += ["## Plan against memory taken", _memory(ran)]
     parts.append(
         "The host's plan includes caches that a short run does not fill, and a GPU's includes the "
@@ -29,7 +30,7 @@ def render(about: str, outcomes: Sequence[Outcome], ceiling: Mapping[str, float]
             pause = f"The longest pause, for the restart, was {kill.longest_pause:.2f} s."
             parts.append("## A kill under streams")
             parts.append(f"{kill.whole} of {kill.answers} answers were whole. {pause}")
-    if problems := [*_problems(outcomes)]:
+    if problems := [*_problems(outcomes, ceiling)]:
         parts += ["## Problems", "\n".join(f"- {each}" for each in problems)]
     return "\n\n".join(parts) + "\n"
 
@@ -43,8 +44,10 @@ def _speeds(title: str, outcomes: Sequence[Outcome]) -> str:
         if (speed := outcome.speeds.get(load)) is None:
             return ""
         text, baseline = figure(speed.tokens_per_second), by_label.get(outcome.setup.baseline)
-        if baseline and (rate := baseline.speeds[load].tokens_per_second):
-            text += f" ({speed.tokens_per_second / rate:.2f}x)"
+        if speed.errors:
+            text += " (with errors)"
+        elif baseline and (other := baseline.speeds[load]).tokens_per_second and not other.errors:
+            text += f" ({speed.tokens_per_second / other.tokens_per_second:.2f}x)"
         return f"{text}, {figure(1000 * speed.first_token)} ms" if speed.first_token else text
 
     rows = ([e.setup.label, *(cell(e, load) for load in loads), e.setup.baseline] for e in own)
@@ -71,7 +74,9 @@ def _memory(outcomes: Sequence[Outcome]) -> str:
     return table(header, rows)
 
 
-def _problems(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _problems(outcomes: Sequence[Outcome], ceiling: Ceiling) -> Iterator[str]:
+    if ceiling.failure:
+        yield f"The ceiling was not measured: {ceiling.failure}"
     for each in outcomes:
         if each.failure:
             yield f"{each.setup.label} did not run: {each.failure}"

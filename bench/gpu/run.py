@@ -34,6 +34,12 @@ class Outcome:
     kill: Survival | None = None
 
 
+@dataclass(frozen=True)
+class Ceiling:
+    speeds: dict[str, float] = field(default_factory=dict)  # by the name of the load
+    failure: str = ""
+
+
 def run(setup: Setup, seconds: float, *, kills: bool) -> Outcome:
     outcome, before = Outcome(setup), _gpu_mib()
     with _start(setup) as server:
@@ -78,11 +84,10 @@ def _memory(server: Server, log: str, on_gpus: int) -> dict[str, tuple[int, int]
     return memory
 
 
-def ceiling(setup: Setup, loads: Sequence[Load]) -> dict[str, float]:
+def ceiling(setup: Setup, loads: Sequence[Load]) -> Ceiling:
     """The tokens a second at which one engine would serve these chats in perfect batches."""
     if not (program := models.beside_engine("llama-batched-bench")):
-        print("No ceiling is measured, as llama-batched-bench is not beside the engine.")
-        return {}
+        return Ceiling(failure="llama-batched-bench is not beside the engine.")
     callers = [load.callers for load in loads]
     command = [str(program), "--model", str(shaped_model(setup.model)), *setup.arguments]
     command += ["--ctx-size", str(256 * max(callers)), "-npl", ",".join(map(str, callers))]
@@ -90,11 +95,12 @@ def ceiling(setup: Setup, loads: Sequence[Load]) -> dict[str, float]:
     done = subprocess.run(command, env=servers.environment(), capture_output=True, check=False)
     rows = [orjson.loads(line) for line in done.stdout.splitlines() if line.startswith(b"{")]
     if not rows:
-        print(f"No ceiling is measured: {done.stderr.decode(errors='replace')[-400:]}")
-    prefill = max((row["speed_pp"] for row in rows), default=0)
+        return Ceiling(failure=" ".join(done.stderr.decode(errors="replace").split())[-400:])
+    prefill = max(row["speed_pp"] for row in rows)
     decode = {row["pl"]: row["speed_tg"] for row in rows}
-    return {
+    speeds = {
         load.name: 1 / (1 / decode[load.callers] + 2 * load.own_words / sum(load.tokens) / prefill)
         for load in loads
         if load.callers in decode
     }
+    return Ceiling(speeds)

@@ -10,6 +10,7 @@ from itertools import pairwise, takewhile
 from multiprocessing import get_context
 from random import Random
 from statistics import median
+from threading import Event
 
 from bench.shaped import words
 from llama_gateway.tools.load.client import closed_loop, connect
@@ -54,9 +55,11 @@ class Survival:
 def measure(url: str, load: Load, seconds: float) -> Speed:
     """Count the tokens of `seconds`, after the callers have had a third as long to spread out."""
     count = max(1, min(load.callers // _CALLERS_IN_A_PROCESS, (os.cpu_count() or 1) // 2))
-    with ProcessPoolExecutor(count, get_context("fork")) as pool:
+    context = get_context("fork")
+    with context.Manager() as manager, ProcessPoolExecutor(count, context) as pool:
+        flowing = manager.Event()
         running = [
-            pool.submit(_in_process, url, load, (load.callers + n) // count, seconds, n)
+            pool.submit(_in_process, url, load, (load.callers + n) // count, seconds, n, flowing)
             for n in range(count)
         ]
         rates, waits, errors = zip(*(each.result() for each in running), strict=True)
@@ -65,15 +68,19 @@ def measure(url: str, load: Load, seconds: float) -> Speed:
 
 
 def _in_process(
-    url: str, load: Load, callers: int, seconds: float, seed: int
+    url: str, load: Load, callers: int, seconds: float, seed: int, flowing: Event
 ) -> tuple[float, list[float], list[str]]:
     bodies = load.bodies(Random(f"{load.name} {seed}"))
-    return asyncio.run(_call(url, bodies, callers, seconds))
+    return asyncio.run(_call(url, bodies, callers, seconds, flowing))
 
 
 async def _call(
-    url: str, bodies: Iterator[Body], callers: int, seconds: float
+    url: str, bodies: Iterator[Body], callers: int, seconds: float, flowing: Event
 ) -> tuple[float, list[float], list[str]]:
+    """A slow prefill prolongs the sample until any process has tokens, which `flowing` tells.
+
+    If each waited for its own, it would count those that it gets because the others have left.
+    """
     results: list[Result] = []
 
     def tokens() -> int:
@@ -89,9 +96,10 @@ async def _call(
         loop = asyncio.create_task(closed_loop(send, bodies, callers))
         await asyncio.sleep(seconds / 3)
         began, before = time.perf_counter(), tokens()
-        await asyncio.sleep(seconds)
-        while tokens() == before and all(each.ok for each in results):  # It is slow to prefill.
+        while time.perf_counter() < began + seconds or not flowing.is_set():
             await asyncio.sleep(seconds / 10)
+            if tokens() > before or not all(each.ok for each in results):
+                flowing.set()
         rate = (tokens() - before) / (time.perf_counter() - began)
         errors = [f"{each.error} {each.message}".strip() for each in results if each.error]
         loop.cancel()
