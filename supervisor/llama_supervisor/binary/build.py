@@ -21,7 +21,11 @@ from llama_supervisor.steps import run_step
 log = logging.getLogger(__name__)
 
 # These are compiled beside the engine, if the source tree has the folder.
-_TOOLS = {ESTIMATOR: "tools/fit-params", "llama-quantize": "tools/quantize"}
+_TOOLS = {
+    ESTIMATOR: "tools/fit-params",
+    "llama-quantize": "tools/quantize",
+    "llama-batched-bench": "tools/batched-bench",  # It measures the most that the engine can do.
+}
 _WITHOUT_REF = (
     "--ref takes a tag, a branch or a full commit hash. Without a network, use --source DIR."
 )

@@ -169,8 +169,8 @@ def _fewer_slots(share: Share, base: Layout) -> Layout:
 def _best_first(engine: ResolvedEngine, base: Layout, dedicated: bool) -> Iterator[Layout]:
     """In a shared cache attention runs over all prompts, so a cache for each slot comes first.
 
-    Short contexts on a GPU are the exception. Separate caches share a forward pass only between
-    adjacent busy slots, and those further passes cost a GPU more than a small shared cache does.
+    On a GPU, that holds only where a long context was asked for. Separate caches share a forward
+    pass only between adjacent busy slots, and short chats lose more by those further passes.
     """
     on_gpu, context = bool(engine.gpus), base.tokens
     most = _GPU_SLOTS if on_gpu else _CPU_SLOTS
@@ -186,8 +186,9 @@ def _best_first(engine: ResolvedEngine, base: Layout, dedicated: bool) -> Iterat
     longest = 262_144 if on_gpu or asked else 65_536
     # A GPU gains more from many slots that share a cache than from a few with one each.
     fewest = min(most, 2 * ENGINE_SLOTS if asked else _ENOUGH_SLOTS) if on_gpu else 0
+    may_separate = asked or not (on_gpu and can_limit)
     for slots in counts:
-        if slots >= fewest and (on_gpu or slots * context <= longest):
+        if may_separate and slots >= fewest and (on_gpu or slots * context <= longest):
             yield replace(base, slots=slots, tokens=slots * context, shared=False)
     sizes: tuple[int, ...] = (1,)
     if can_limit:

@@ -137,6 +137,12 @@ def test_a_long_trained_context_does_not_cost_a_gpu_its_slots(trained, expected)
     assert layout(made) == expected
 
 
+def test_a_long_trained_context_does_not_cost_short_chats_further_passes():
+    """This card has room for 32 separate caches of that length."""
+    [made] = plans(estimated(LLAMA_ON_ONE_GPU, "", card(mib=81_000), model(context_length=16384)))
+    assert layout(made) == (64, 16384, True, 131072)
+
+
 @given(st.integers(7200, 200_000), st.sampled_from(["", "-c 512", "-c 4096"]))
 def test_slots_never_push_layers_off_a_gpu(mib, arguments):
     [made] = plans(estimated(LLAMA_ON_ONE_GPU, arguments, card(mib=mib)))
