@@ -12,7 +12,7 @@ from llama_supervisor.process.redact import Redactor
 _CHUNK = 64 * 1024
 # The engine writes ten lines for each request. Waking up for each cost a tenth of our CPU time.
 _GATHER_SECONDS = 0.05
-_FLOOD = 8 * 1024  # After so much at once, a pause might fill the pipe and block the child.
+_FLOOD = _CHUNK // 2  # After so much at once, a pause might fill the pipe and block the child.
 _FLOOD_SECONDS = 5
 _LAST_CHUNKS = 16  # No pipe holds more, but a descendant that left the group may write for ever.
 

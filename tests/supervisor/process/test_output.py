@@ -68,7 +68,7 @@ async def test_reading_goes_on_after_the_pause(pipe):
 async def test_a_flood_is_read_without_a_pause(monkeypatch, capsys):
     monkeypatch.setattr(output, "_GATHER_SECONDS", 3600)
     monkeypatch.setattr(output, "_FLOOD_SECONDS", 3600)
-    program = "import os\nfor n in [16] + [1] * 784: os.write(1, (b'x' * 1023 + b'\\n') * n)"
+    program = "import os\nfor n in [48] + [1] * 752: os.write(1, (b'x' * 1023 + b'\\n') * n)"
     async with asyncio.timeout(30):
         await run(sys.executable, "-c", program)
     assert capsys.readouterr().err.count("x" * 1023 + "\n") == 800
