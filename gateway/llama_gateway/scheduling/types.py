@@ -34,7 +34,7 @@ class Demand:
     media_tokens: int = 0  # Their part of `prompt`, which is always an estimate.
     text: str = ""  # Its prompts, in the order of a chat template.
     adapter: str = ""  # Equal prompts share no cache under different LoRA adapters.
-    adapter_name: str = ""  # That of the one among them that it named.
+    adapter_name: str = ""  # The name of the adapter that it chose, if any.
     scope: str = ""  # Nor do prompts under different API keys, or with a different `cache_salt`.
     cacheable: bool = False  # It has no media, and allows the use of a cached prompt.
     prefix: tuple[int, ...] = ()  # From `prefix_of`. Empty if it can share no cached prompt.
