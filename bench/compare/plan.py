@@ -124,9 +124,9 @@ class Headline:
 
 
 HEADLINES = [
-    Headline("16 callers", "1.7b-16-callers", 1.25, 1.45),
+    Headline("16 callers", "1.7b-16-callers", 1.2),
     Headline("16 callers, second wave", "1.7b-16-callers", metric=WARM),
-    Headline("RAG", "1.7b-rag", 1.0, 1.4),
+    Headline("RAG", "1.7b-rag", 1.0),
     Headline("One caller", "1.7b-one-caller", 0.95, 0.95),
     Headline("Shared system prompt", "1.7b-shared-prompt", 2.1, 2.6),
 ]

@@ -72,13 +72,14 @@ def test_earlier_gains_are_guarded(gateway, verdict):
 
 
 def test_the_headline_has_its_targets_and_the_ceiling_of_the_better_mode(tmp_path):
-    measured = cells("1.7b-rag", "tokens/s", nginx=[2], ollama=[2.5], gateway=[2], tuned=[2.6])
+    columns = {"nginx": [2], "ollama": [4.5], "gateway": [4.2], "tuned": [5]}
+    measured = cells("1.7b-shared-prompt", "tokens/s", **columns)
     for cell in measured:
         cell.prefilled_tokens, cell.generated_tokens = 1000, 60
-    speeds = {"prefill, repacked": [50], "decode for 4, repacked": [60]}
-    speeds |= {"prefill, not repacked": [100], "decode for 4, not repacked": [30]}
+    speeds = {"prefill, repacked": [50], "decode for 12, repacked": [60]}
+    speeds |= {"prefill, not repacked": [100], "decode for 12, not repacked": [30]}
     measured.append(Cell(CEILING_WORKLOAD, "ceiling", 1, "", speeds))
-    row = next(each for each in report.markdown(measured).splitlines() if "RAG" in each)
+    row = next(each for each in report.markdown(measured).splitlines() if "Shared" in each)
     *_, ceiling, default, tuned, ollama, _ = (each.strip() for each in row.split("|"))
     assert ceiling == "5"  # 60 tokens in 10 s of prefill and 2 s of decode
     assert [each.split()[-1] for each in (default, tuned, ollama)] == ["met", *["**missed**"] * 2]
