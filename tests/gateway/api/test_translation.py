@@ -399,10 +399,10 @@ async def test_a_stream_without_a_finish_reason_is_an_error(route):
         await events_of(streaming([chunk(content="Hi")]), route)
 
 
-async def relayed(request, *, kept_alive=False):
+async def relayed(request, *, kept_alive=False, route=MESSAGES):
     """The outlet that the engine's reader is given, if any, and what reaches the caller's."""
-    translation, given, sent = anthropic.SPEC.translation, [], []
-    request = PLAIN[MESSAGES] | {"stream": True} | request
+    translation = (anthropic if route == MESSAGES else responses).SPEC.translation
+    request, given, sent = PLAIN[route] | {"stream": True} | request, [], []
     writer = translation.writer(request, translation.to_chat(request), Features(1))
     head = Head(200, CIMultiDict())
     head.bypass = given.append
@@ -422,7 +422,28 @@ async def test_plain_text_is_translated_on_its_way_to_the_outlet():
     outlet.write(chunk(reasoning_content="m."))
     assert len(sent) == 1  # An empty chunk would end the caller's body.
     outlet.write(chunk(content="A") + chunk(content="B"))
-    assert [each["delta"]["text"] for each in sse.records(sent[1])[-2:]] == ["A", "B"]
+    assert sse.records(sent[1])[-1]["delta"]["text"] == "AB"
+
+
+@pytest.mark.parametrize(
+    ("route", "asked", "choice", "deltas"),
+    [
+        (MESSAGES, {}, {}, [{"type": "text_delta", "text": "AB"}]),  # It always asks for timings.
+        (RESPONSES, {}, {}, ["AB"]),
+        (RESPONSES, {"timings_per_token": True}, {}, ["A", "B"]),
+        (RESPONSES, {}, {"logprobs": {"content": []}}, ["A", "B"]),
+    ],
+)
+async def test_tokens_of_one_read_share_a_delta_unless_each_has_figures(
+    route, asked, choice, deltas
+):
+    outlet, sent = await relayed(asked, route=route)
+    records = [
+        {"choices": [{"delta": {"content": text}} | choice], "timings": {"predicted_n": number}}
+        for number, text in enumerate("AB", 1)
+    ]
+    outlet.write(sse.EventBatch.of(records))
+    assert [each["delta"] for each in sse.records(sent[0]) if "delta" in each] == deltas
 
 
 async def test_no_text_bypasses_a_stop_sequence_or_an_answer_that_may_be_withheld():

@@ -36,7 +36,7 @@ async def relay(events: Events, writer: Writer, answered: Callable[[], None]) ->
 
     def translating(bypass: Callable[[Outlet], None], outlet: Outlet) -> None:
         def write(text: bytes) -> None:
-            if output := translate(sse.records(text)):
+            if output := translate(_joined(sse.records(text), writer.request)):
                 outlet.write(output)
 
         bypass(Outlet(outlet.is_free, write))
@@ -80,6 +80,17 @@ async def collect(translated: Events, writer: Writer, deadline: float | None) ->
     except TimeoutError:
         raise deadline_exceeded() from None
     return json_reply(orjson.dumps(writer.answer()))
+
+
+def _joined(records: list[Document], request: Document) -> list[Document]:
+    """Plain text that arrived together is translated once, unless its tokens have own figures."""
+    choices = [each["choices"][0] for each in records]
+    has_figures = request.get("timings_per_token") or any("logprobs" in each for each in choices)
+    if len(records) < 2 or has_figures:
+        return records
+    [member] = delta = choices[-1]["delta"]  # The last event has the latest count.
+    delta[member] = "".join([each["delta"][member] for each in choices])
+    return records[-1:]
 
 
 def _translate_whole(reply: Reply, writer: Writer) -> Reply:
