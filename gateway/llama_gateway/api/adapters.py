@@ -39,10 +39,13 @@ def renaming(base: str, name: str) -> Observer:
     """Put the adapter's name into the answer's `model`. Inside a string, quotes are escaped."""
     old, new = (b'"model":' + orjson.dumps(each) for each in (base, name))
 
+    def rename(text: bytes) -> bytes:
+        return text.replace(old, new)
+
     async def observe(output: Output) -> Output:
         if isinstance(output, EventBatch):
-            return EventBatch(output.replace(old, new))
-        output.body = output.body.replace(old, new)
+            return EventBatch(rename(output))
+        output.body = rename(output.body)
         return output
 
-    return observe
+    return Observer(observe, rename)

@@ -6,7 +6,7 @@ import orjson
 from multidict import CIMultiDict
 
 from llama_gateway.api import names
-from llama_gateway.api.answers.observers import Output
+from llama_gateway.api.answers.observers import Observer, Output
 from llama_gateway.api.job import Job
 from llama_gateway.api.openai import models
 from llama_gateway.api.pipeline import batch
@@ -257,7 +257,7 @@ async def pass_through(job: Job, services: Services) -> Answer:
     observer = None
     if job.path == "/slots" and job.registry.keys.hides_others_from(job.request.caller):
         job.headers.popall("Accept-Encoding", None)
-        observer = _without_requests if model.features.llama else None
+        observer = Observer(_without_requests) if model.features.llama else None
     job = job.to(model, passthrough(job.path, job.method), PLAIN)
     events = job.open(body, None, None, observer)
     return unknown_paths.explained(events, job.method, job.path, job.registry.catalog.routes)

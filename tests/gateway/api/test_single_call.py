@@ -5,7 +5,7 @@ from llama_gateway.api.answers.single_call import single_call
 from llama_gateway.wire import sse
 from llama_gateway.wire.types import json_reply
 
-OBSERVE = single_call({"tools": [{}], "parallel_tool_calls": False})
+OBSERVE = single_call({"tools": [{}], "parallel_tool_calls": False}).observe
 CALLS = [{"id": "a"}, {"id": "b"}]
 
 

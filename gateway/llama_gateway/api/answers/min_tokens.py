@@ -1,6 +1,6 @@
 """Hold a finished answer against `min_tokens`, which the engine cannot enforce as it writes."""
 
-from llama_gateway.api.answers.observers import Observer, Output, records_of
+from llama_gateway.api.answers.observers import Observer, Output, records_of, unchanged
 from llama_gateway.errors import GatewayError
 from llama_gateway.wire.dialect import Document
 from llama_gateway.wire.usage import count
@@ -25,7 +25,7 @@ def length_check(request: Document) -> Observer | None:
                     raise GatewayError(400, "unsupported_value", message, param=name)
         return output
 
-    return observe
+    return Observer(observe, unchanged)
 
 
 def _has_stopped(part: Document) -> bool:

@@ -2,7 +2,7 @@
 
 import orjson
 
-from llama_gateway.api.answers.observers import Observer, Output, records_of
+from llama_gateway.api.answers.observers import Observer, Output, records_of, unchanged
 from llama_gateway.wire import sse
 from llama_gateway.wire.dialect import Document
 from llama_gateway.wire.types import Reply
@@ -12,7 +12,7 @@ _CALLS = b'"tool_calls":['  # Inside generated text, these quotes would be escap
 
 def single_call(request: Document) -> Observer | None:
     is_asked = request.get("parallel_tool_calls") is False and request.get("tools")
-    return _keep_first_call if is_asked else None
+    return Observer(_keep_first_call, unchanged) if is_asked else None
 
 
 async def _keep_first_call(output: Output) -> Output:

@@ -38,7 +38,7 @@ def mender(job: Job, request: Document) -> Observer:
         end = sse.DONE if output.endswith(sse.DONE) else b""
         return sse.EventBatch.of(records, end) if records else output
 
-    return observe
+    return Observer(observe)
 
 
 def _whole(body: bytes, has_lists: bool) -> Document:

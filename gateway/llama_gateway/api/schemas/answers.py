@@ -11,6 +11,7 @@ from llama_gateway.api.schemas.rewrite import MALFORMED, Checked, refusal
 from llama_gateway.api.schemas.validate import Validator
 from llama_gateway.api.workers import SMALL, offload
 from llama_gateway.errors import GatewayError
+from llama_gateway.wire import sse
 from llama_gateway.wire.dialect import Document
 
 _SECONDS = 1
@@ -28,7 +29,10 @@ def schema_check(request: Document) -> Observer | None:
         match tool:
             case {"function": {"parameters": Checked() as schema, "name": str(name)}}:
                 schemas[name] = schema
-    return partial(_observe, schemas, defaultdict(_Written)) if schemas else None
+    if not schemas:
+        return None
+    choices: defaultdict[int, _Written] = defaultdict(_Written)
+    return Observer(partial(_observe, schemas, choices), partial(_skim, choices))
 
 
 @dataclass
@@ -67,6 +71,13 @@ async def _observe(
             ):
                 await offload(SMALL + 1, choice.check, schemas)
     return output
+
+
+def _skim(choices: defaultdict[int, _Written], events: bytes) -> bytes:
+    for record in sse.records(events):
+        for part in record.get("choices", [record]):
+            choices[part.get("index", 0)].add(part)
+    return events
 
 
 def _check(text: str, schema: Checked) -> None:
