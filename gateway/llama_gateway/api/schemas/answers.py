@@ -11,8 +11,8 @@ from llama_gateway.api.schemas.rewrite import MALFORMED, Checked, refusal
 from llama_gateway.api.schemas.validate import Validator
 from llama_gateway.api.workers import SMALL, offload
 from llama_gateway.errors import GatewayError
-from llama_gateway.wire import sse
 from llama_gateway.wire.dialect import Document
+from llama_gateway.wire.sse import EventBatch
 
 _SECONDS = 1
 _TEXT = ""  # This stands for the answer's text, where other keys are the names of tools.
@@ -60,7 +60,21 @@ async def _observe(
     schemas: dict[str, Checked], choices: defaultdict[int, _Written], output: Output
 ) -> Output:
     """A stream's last event is held back until its answer has passed."""
-    for record in await records_of(output):
+    for choice in _note(choices, await records_of(output)):
+        await offload(SMALL + 1, choice.check, schemas)
+    return output
+
+
+def _skim(choices: defaultdict[int, _Written], events: bytes) -> EventBatch:
+    batch = EventBatch(events)  # It keeps its records, so a translation need not parse it again.
+    _note(choices, batch.records)
+    return batch
+
+
+def _note(choices: defaultdict[int, _Written], records: list[Document]) -> list[_Written]:
+    """Add the records to their choices, and return the choices that they complete."""
+    complete = []
+    for record in records:
         for part in record.get("choices", [record]):
             choice = choices[part.get("index", 0)]
             choice.add(part)
@@ -69,15 +83,8 @@ async def _observe(
                 part.get("finish_reason") in ("stop", "tool_calls")
                 or part.get("stop_type") == "eos"
             ):
-                await offload(SMALL + 1, choice.check, schemas)
-    return output
-
-
-def _skim(choices: defaultdict[int, _Written], events: bytes) -> bytes:
-    for record in sse.records(events):
-        for part in record.get("choices", [record]):
-            choices[part.get("index", 0)].add(part)
-    return events
+                complete.append(choice)
+    return complete
 
 
 def _check(text: str, schema: Checked) -> None:

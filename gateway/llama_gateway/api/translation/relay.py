@@ -36,7 +36,8 @@ async def relay(events: Events, writer: Writer, answered: Callable[[], None]) ->
 
     def translating(bypass: Callable[[Outlet], None], outlet: Outlet) -> None:
         def write(text: bytes) -> None:
-            if output := translate(_joined(sse.records(text), writer.request)):
+            records = text.records if isinstance(text, sse.EventBatch) else sse.records(text)
+            if output := translate(_joined(records, writer.request)):
                 outlet.write(output)
 
         bypass(Outlet(outlet.is_free, write))
