@@ -57,7 +57,7 @@ class Image:
                 gateway.wait_ready()
                 yield gateway
             except BaseException:
-                print(gateway.log[-6000:])
+                print(gateway.written_log[-6000:])
                 raise
             finally:
                 # A change of user undoes --kill-child, so end the container's PID 1 ourselves.

@@ -271,5 +271,5 @@ def test_a_model_that_loads_on_demand_gets_the_adapters_of_the_latest_reload(tmp
         for number, name in enumerate(TRAINED, 1):  # The second is trained into the same folder.
             shutil.copytree(FOLDER / name, tmp_path / "tuned", dirs_exist_ok=True)
             gateway.process.send_signal(signal.SIGHUP)
-            wait_for(lambda n=number: gateway.log.count("Reloaded.") == n, "the reload")
+            wait_for(lambda n=number: gateway.written_log.count("Reloaded.") == n, "the reload")
             assert text_of(gateway.post(CHAT, chat("tuned"))) == BEGINS[name]

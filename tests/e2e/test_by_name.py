@@ -6,7 +6,7 @@ from urllib.parse import quote
 import pytest
 
 from llama_gateway.api.body import multipart
-from tests.support.gateway import running_gateway, wait_for
+from tests.support.gateway import running_gateway
 from tests.support.random_models import sliding_window_model
 from tests.support.real_models import chat_model, embedding_model
 
@@ -59,7 +59,7 @@ def test_an_unknown_name_is_a_404_that_lists_the_names(gateway, name):
         error = gateway.post(path, body).json()["error"]
         assert "main, first, second, other, vectors, embedder. To serve" in error["message"]
     assert b"stranger" not in gateway.get("/metrics").body
-    wait_for(lambda: name == 7 or f'"model":"../stranger%0A{"x" * 88}"' in gateway.log, "the log")
+    assert name == 7 or f'"model":"../stranger%0A{"x" * 88}"' in gateway.log
 
 
 def test_a_model_answers_to_its_reference_and_on_every_route(gateway):

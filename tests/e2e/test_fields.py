@@ -6,7 +6,7 @@ import re
 import jsonschema
 import pytest
 
-from tests.support.gateway import running_gateway, wait_for
+from tests.support.gateway import running_gateway
 from tests.support.real_models import chat_model
 
 COUNT = {"prompt": "1, 2, 3,", "max_tokens": 6, "temperature": 0}
@@ -131,7 +131,7 @@ def test_a_grammar_is_enforced_or_refused(gateway):
 def test_the_engines_lines_quote_no_caller(gateway):
     gateway.post("/invocations", HI | {"messages": [{"role": "user", "tool_calls": ["Secret"]}]})
     gateway.post("/invocations", HI | {"reasoning_format": "Secret\nSecret"})
-    wait_for(lambda: "Unknown reasoning format [...]" in gateway.log, "the engine's line")
+    gateway.wait_log("Unknown reasoning format [...]")
     assert "Secret" not in gateway.log
 
 

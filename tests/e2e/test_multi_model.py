@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from tests.support.gateway import COMMAND, running_gateway, wait_for
+from tests.support.gateway import COMMAND, running_gateway
 from tests.support.real_models import chat_model, embedding_model
 from tests.support.sagemaker import boto3_client, local_runtime
 
@@ -59,7 +59,7 @@ def test_models_are_loaded_when_called_and_evicted_when_memory_is_short(prefix):
 
             (prefix / "gateway.toml").write_text("[backends.main]\nmax_tokens = 2")
             gateway.process.send_signal(signal.SIGHUP)
-            wait_for(lambda: "Reloaded." in gateway.log, "the reload")
+            gateway.wait_log("Reloaded.")
             assert ask("a")["choices"][0]["message"]["content"] == "The capital"
 
             command = [COMMAND, "sagemaker", "invoke", "e", QUESTION, "--endpoint-url", url]

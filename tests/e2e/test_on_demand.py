@@ -45,7 +45,7 @@ def declare_first(config, arguments="", more=""):
 def reload(gateway):
     before = gateway.log.count("Reloaded.")
     gateway.process.send_signal(signal.SIGHUP)
-    wait_for(lambda: gateway.log.count("Reloaded.") > before, "the reload")
+    wait_for(lambda: gateway.written_log.count("Reloaded.") > before, "the reload")
 
 
 def states(gateway):

@@ -16,7 +16,7 @@ import pytest
 from llama_supervisor.binary.find import find_engine
 from llama_supervisor.binary.probe import probe_engine
 from tests.support.conversions import finish
-from tests.support.gateway import COMMAND, clean_environ, running_gateway, wait_for
+from tests.support.gateway import COMMAND, clean_environ, running_gateway
 from tests.support.real_models import chat_model, embedding_model
 
 TEMPLATE = "{% for m in messages %}\nline 'one' \\n $HOME é\n{{ m.content }}{% endfor %}\nlast line"
@@ -149,7 +149,7 @@ def test_a_model_url_with_several_adapters_on_a_shared_cache(tmp_path):
                 assert "Paris" in ask(gateway).json()["choices"][0]["message"]["content"]
                 [download] = tmp_path.glob("**/urls/*.gguf")
                 download.unlink()
-                wait_for(lambda: "has been loaded again" in gateway.log, "a new download")
+                gateway.wait_log("has been loaded again")
                 assert f"{download} has changed" in gateway.log and download.exists()
         finally:
             store.shutdown()

@@ -69,7 +69,7 @@ def test_a_cleaned_folder_is_made_again(gateway):
 def test_a_model_that_is_copied_over_the_served_one_takes_its_place(gateway):
     assert not count(gateway).startswith(COUNTED)
     shutil.copyfile(chat_model(), gateway.file)
-    wait_for(lambda: f"{gateway.file} has changed" in gateway.log, "the change to be logged")
+    gateway.wait_log(f"{gateway.file} has changed")
     assert count(gateway).startswith(COUNTED)
 
 

@@ -101,7 +101,7 @@ def test_a_named_key_sees_no_other_keys_series(gateway):
 
 
 def test_a_misspelt_model_of_a_key_is_logged(gateway):
-    wait_for(lambda: "[keys.narrow] has 'mian', which names no model" in gateway.log, "the warning")
+    gateway.wait_log("[keys.narrow] has 'mian', which names no model")
     assert "'Other', which" not in gateway.log
 
 
@@ -134,7 +134,7 @@ def test_a_session_is_its_keys_alone_and_a_failed_reload_still_revokes(gateway, 
     wait_for(lambda: gateway.seen("revoked"), "the batch to begin")
     gateway.config.write_text("[backends\n" + CONFIG.partition("[keys.leaving]")[0])
     gateway.process.send_signal(signal.SIGHUP)
-    wait_for(lambda: "not valid TOML" in gateway.log, "the reload to fail")
+    gateway.wait_log("not valid TOML")
     assert gateway.post(CHAT, chat("a"), LEAVING).status == 401
     (tmp_path / "gate").touch()
     first, *_, last = json.load(batch.getresponse())

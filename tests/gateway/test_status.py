@@ -9,7 +9,7 @@ import pytest
 from tests.support.fake_engine import chat, cue_file, gateway_on_fake
 from tests.support.gateway import wait_for
 from tests.support.real_models import chat_model
-from tests.support.streams import finish, request_lines
+from tests.support.streams import finish
 
 CHAT = "/v1/chat/completions"
 KEY = {"Authorization": "Bearer sesame"}
@@ -77,7 +77,7 @@ def test_every_file_that_the_page_names_is_served_without_the_key(ready):
         seen |= names
     assert {"main.js", "chart.js", "style.css"} <= seen
     assert ready.get("/status/").headers["Location"] == "../status"
-    assert not [each for each in request_lines(ready).values() if each["route"] == "/status"]
+    assert '"route":"/status"' not in ready.log
 
 
 def test_the_document_needs_the_key_on_both_routes(ready):

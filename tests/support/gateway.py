@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 COMMAND = str(Path(sys.executable).with_name("llama-gateway"))
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 TWO_THREADS = ("--threads", min(2, _CORES))  # For the tests that compute the most.
+_MARKER = "log-marker-"
 _SETTINGS = ("SM_LLAMA", "LLAMA_ARG_", "LLAMA_API_KEY", "SAGEMAKER_", "HF_MODEL_ID")
 
 
@@ -62,8 +64,26 @@ class Gateway:
         return f"http://127.0.0.1:{self.port}"
 
     @property
-    def log(self):
+    def written_log(self):
+        """What has reached the file. The gateway writes it a moment late, so only poll this."""
         return self.log_path.read_text(errors="replace")
+
+    @property
+    def log(self):
+        """All that the gateway has logged until now, but for an engine's very latest lines.
+
+        Lines are written in order, so this makes a request that is logged, and waits for its line.
+        """
+        marker = f"{_MARKER}{uuid.uuid4().hex}"
+        if self.process.poll() is None:
+            with suppress(ConnectionError):  # It may not listen yet, or no longer.
+                self.get("/invocations", {"X-Request-Id": marker})
+                self.wait_log(marker)
+        lines = self.written_log.splitlines(keepends=True)
+        return "".join(line for line in lines if _MARKER not in line)
+
+    def wait_log(self, text):
+        wait_for(lambda: text in self.written_log, f"{text!r} in the log")
 
     def send(self, method, path, body=None, headers=None):
         """Start a request and return its connection. A dict or list is sent as JSON."""
@@ -142,4 +162,4 @@ def running_gateway(*arguments, env=None, ready=True, command=(COMMAND, "serve")
                 process.wait(35)
             finally:
                 process.kill()
-                print(gateway.log[-6000:])  # pytest shows it when the test failed
+                print(gateway.written_log[-6000:])  # pytest shows it when the test failed

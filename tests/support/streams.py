@@ -33,6 +33,7 @@ def finish(connection, response=None):
 
 
 def request_lines(gateway):
-    """The request log, by id."""
-    lines = (json.loads(line) for line in gateway.log.split("\n")[:-1] if line.startswith('{"'))
+    """The request log as far as it is written, by id."""
+    whole = gateway.written_log.split("\n")[:-1]
+    lines = (json.loads(line) for line in whole if line.startswith('{"'))
     return {line["id"]: line for line in lines}

@@ -42,7 +42,7 @@ def keep_busy(gateway, model, gate):
 def test_nobody_waits_for_a_long_answer_while_another_model_is_idle(gateway, tmp_path):
     busy = [keep_busy(gateway, name, tmp_path / name) for name in "ab"]
     waiting = gateway.send("POST", CHAT, chat("waiting") | {"model": "c"})
-    slow = wait_for(lambda: re.search("Unloading '(.)'", gateway.log), "a turn to end")[1]
+    slow = wait_for(lambda: re.search("Unloading '(.)'", gateway.written_log), "a turn to end")[1]
     (tmp_path / {"a": "b", "b": "a"}[slow]).touch()
     try:
         wait_for(lambda: gateway.seen("waiting"), "the idle model to make room")
@@ -57,7 +57,7 @@ def test_a_load_whose_room_went_to_a_reload_holds_up_nobody(gateway, tmp_path):
     (gateway.folder / "gateway.toml").write_text(TABLES + table("stays", load="start"))
     before = gateway.log.count("Unloading")
     gateway.process.send_signal(signal.SIGHUP)
-    wait_for(lambda: gateway.log.count("Unloading") > before, "the reload to wait for room")
+    wait_for(lambda: gateway.written_log.count("Unloading") > before, "the reload to wait for room")
     large = gateway.send("POST", CHAT, chat("large") | {"model": "large"})
     wait_for(lambda: states(gateway)["large"] == "loading", "the large model to wait too")
     for name in "ab":

@@ -65,8 +65,9 @@ def test_a_named_key_is_required_logged_and_counted(gateway):
     assert ask(gateway) == ask(gateway, key=ADMIN) == "first"
     page = gateway.get("/metrics", TEAM).body.decode()
     assert 'key_tokens_total{backend="main",key="team",kind="generation"} 3.0' in page
-    wait_for(lambda: '"key":"team"' in gateway.log and '"key":"admin"' in gateway.log, "the log")
-    assert "-secret" not in page + gateway.log
+    log = gateway.log
+    assert '"key":"team"' in log and '"key":"admin"' in log
+    assert "-secret" not in page + log
 
 
 @pytest.mark.parametrize(
@@ -204,7 +205,7 @@ def test_on_a_terminal_sighup_reloads_until_that_is_closed(tmp_path):
         gateway = Gateway(process, port, log)
         gateway.wait_ready()
         process.send_signal(signal.SIGHUP)
-        wait_for(lambda: "Reloaded." in gateway.log, "the reload")
+        gateway.wait_log("Reloaded.")
         os.close(master)
         assert process.wait(60) == 0 and "Stopping." in gateway.log
     finally:

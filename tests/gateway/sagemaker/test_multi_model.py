@@ -64,7 +64,7 @@ def test_a_models_life(gateway, folder):
 
     target = {"X-Amzn-SageMaker-Target-Model": "team/a b.tar.gz"}
     answer = gateway.post(f"{path}/invoke", chat("hosted") | {"model": "another"}, target)
-    wait_for(lambda: '"target_model":"team/a%20b.tar.gz"' in gateway.log, "the log")
+    gateway.wait_log('"target_model":"team/a%20b.tar.gz"')
     assert answer.json()["model"] == "model-1"
     assert answer.headers["X-Amzn-SageMaker-Custom-Attributes"].startswith("request_id=")
     assert gateway.post(f"{path}/invoke", {"input": "a"}).status == 400
@@ -142,7 +142,7 @@ def test_a_model_that_can_never_fit_gets_no_507_and_no_engine(folder):
         assert gateway.get("/models").status == 200
         assert gateway.metric("llama_gateway_loads_total") == 0
         assert gateway.get("/models/large").status == 404
-        wait_for(lambda: "model_not_found" in gateway.log, "the log")
+        gateway.wait_log("model_not_found")
         assert gateway.log.count('"method":"GET"') == 1  # The listing is not logged.
 
 
