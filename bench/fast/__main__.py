@@ -45,6 +45,7 @@ def _cost(server: servers.Server, kind: str, streams: int, answers: int, seed: i
 def _measure(streams: int, options: argparse.Namespace) -> Samples:
     sizes = ["--parallel", str(streams), "--ctx-size", str(streams * _SLOT_TOKENS)]
     flags = [str(shaped_model("fast")), *sizes, "--threads", "1"]
+    flags += ["--kv-unified"] if options.shared_cache else []
     samples: Samples = defaultdict(list)
     with ExitStack() as stack:
         starts = {
@@ -88,6 +89,7 @@ def main() -> None:
     add("--kinds", nargs="+", choices=KINDS, default=list(KINDS))
     add("--rounds", type=count, default=3, help="(3)")
     add("--waves", type=count, default=3, help="answers for each stream in a round (3)")
+    add("--shared-cache", action="store_true", help="one KV cache for all slots, as on a GPU")
     add("--release", metavar="COMMIT", help="measure this earlier commit too")
     add("--out", type=Path, default=RESULTS / "fast.md", help="(bench/results/fast.md)")
     options = parser.parse_args()

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,9 +17,10 @@ SHARED = 256  # The tokens of each shared prefix.
 
 
 @pytest.fixture
-async def gateway():
+async def gateway(request):
+    context = str(getattr(request, "param", 1024))
     no_window = ("--override-kv", "gemma3.attention.sliding_window=int:0")
-    flags = (*no_window, "-c", "1024", "-np", "4", "--kv-unified", "-t", "1")
+    flags = (*no_window, "-c", context, "-np", "4", "--kv-unified", "-t", "1")
     spec = ModelSpec("main", is_default=True, arguments=(str(sliding_window_model()), *flags))
     settings = Settings(engine=os.environ.get("LLAMA_GATEWAY_ENGINE"))
     async with empty_gateway(settings) as (registry, client):
@@ -130,3 +132,24 @@ async def test_a_full_queue_refuses_a_prompt_before_it_is_tokenized(gateway, mon
     assert (await client.post("/v1/completions", json={"prompt": "second"})).status == 429
     model.queue.open(model.replica, model.replica.capacity)
     assert (len(await waiting), len(counted)) == (1, 1)
+
+
+@pytest.mark.parametrize("gateway", [16384], indirect=True)
+async def test_a_short_prompt_is_reserved_for_without_being_tokenized(gateway, monkeypatch):
+    registry, client = gateway
+    engine, scheduler = registry.default.replica.engine, registry.default.queue.scheduler
+    monkeypatch.setattr(engine, "count_prompt", asked := Mock(wraps=engine.count_prompt))
+    count, reserved = scheduler.count, []
+
+    def noting(grant, prompt):
+        reserved.append(grant.reserved)
+        count(grant, prompt)
+        reserved.append(grant.reserved)
+
+    monkeypatch.setattr(scheduler, "count", noting)
+    for text, counts in (("Hi", 0), ("\N{CUNEIFORM SIGN A}" * 40, 0), (" river" * 250, 1)):
+        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 2} | ONLY_CATS
+        answer = await (await client.post("/v1/chat/completions", json=body)).json()
+        at_first, corrected = reserved[-2:]
+        assert at_first >= corrected == answer["usage"]["prompt_tokens"] + 2
+        assert asked.call_count == counts

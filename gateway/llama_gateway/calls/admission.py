@@ -26,6 +26,9 @@ from llama_gateway.wire.usage import Usage, count
 from llama_supervisor.sizing.types import Adapter
 
 _COUNT_SECONDS = 3
+# Counting a prompt takes two requests. So if a generous estimate is within this share of a shared
+# cache, that is reserved instead, until the first token brings the engine's count.
+_UNCOUNTED_SHARE = 1 / 16
 _LEAST_ROOM = 512  # After an overflow, this many tokens are reserved for the answer at least.
 
 
@@ -236,9 +239,13 @@ class Admission:
         capacity = replica.capacity
         demand, counted = self._call.demand, False
         if capacity.shared_tokens and replica.engine:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_COUNT_SECONDS), replica.spare_connections:
-                    demand, counted = await replica.engine.count_prompt(self._call)
+            most = replica.engine.most_tokens(self._call)
+            if most and most <= capacity.shared_tokens * _UNCOUNTED_SHARE and demand.slots == 1:
+                demand = replace(demand, margin=most - demand.prompt)
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_COUNT_SECONDS), replica.spare_connections:
+                        demand, counted = await replica.engine.count_prompt(self._call)
         return fit(demand, capacity, counted=counted)
 
 

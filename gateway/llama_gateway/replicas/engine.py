@@ -101,6 +101,16 @@ class Engine:
         shared = self.plan.cache_tokens or context if self.plan.shared_cache else None
         return Capacity(slots, context, shared if slots > 1 else None, self.plan.places_requests)
 
+    def most_tokens(self, call: Call) -> int | None:
+        """A generous estimate of the prompt that takes no request: one token for each byte.
+
+        There is none for media, nor for tools or documents, which a template may explain at length.
+        """
+        document = call.document or {}
+        if call.demand.media or document.get("tools") or document.get("documents"):
+            return None
+        return len(call.body) + len(self.features.chat_preamble.encode()) + _TEMPLATE_TOKENS
+
     async def count_prompt(self, call: Call) -> tuple[Demand, bool]:
         """Return the demand with the engine's count of its prompt, and whether that is exact."""
         demand, render, exact = call.demand, call.dialect.render, None

@@ -58,6 +58,10 @@ class Grant:
         return (self.counted or self.demand.prompt) + self.generated
 
     @property
+    def most_prompt(self) -> int:
+        return self.counted or self.demand.prompt + self.demand.margin
+
+    @property
     def timeout(self) -> float:
         return math.inf if self.deadline is None else self.deadline - self.arrived
 

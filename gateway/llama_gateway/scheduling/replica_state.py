@@ -69,7 +69,7 @@ class ReplicaState:
             self.slots.leave_to_engine(grant, now, guess=not capacity.placing)
         may_be_held = capacity.copies_prompts and demand.prefix and grant.reports_progress
         grant.sent = None if may_be_held or capacity.is_divided else now
-        grant.replica, grant.started, grant.reserved = self.handle, now, reservation
+        grant.replica, grant.started = self.handle, now
         self.running[grant], self.last_start = self.steps, now
         self.prefixes.add(grant, demand.prefix)
         if len(demand.prefix) > LONG:
@@ -77,8 +77,15 @@ class ReplicaState:
         if grant.isolated:
             self.suspects.add(grant)
         self.in_use += demand.slots
-        self.reserved += reservation
+        self._reserve(grant, reservation)
         self.meter.begin(grant, now)
+
+    def count(self, grant: Grant, prompt: int, longest_answer: int) -> None:
+        """The engine's count of the prompt corrects what was reserved for it, either way."""
+        before = reservations.first_reservation(grant, self.capacity, longest_answer)
+        grant.counted = prompt
+        after = reservations.first_reservation(grant, self.capacity, longest_answer)
+        self._reserve(grant, after - before)
 
     def progress(self, grant: Grant, tokens: int, now: float) -> bool:
         """False means that a shared cache cannot hold the answer as it grows."""
@@ -92,8 +99,8 @@ class ReplicaState:
         self._count_steps(grant)
         if (more := reservations.growth(grant, self.capacity, now)) <= 0:
             return True
-        grant.reserved += more  # Even without room, since it holds these until it is stopped.
-        self.reserved += more
+        # It gets them even without room, since it holds them until it is stopped.
+        self._reserve(grant, more)
         return len(self.running) == 1 or self.reserved <= room
 
     def end(self, grant: Grant, now: float, *, lingers: bool) -> None:
@@ -139,6 +146,10 @@ class ReplicaState:
             return False
         placed = (each for each in self.running if each.id_slot is not None)
         return any(each.sent is None or now - each.sent < RECHECK_SECONDS for each in placed)
+
+    def _reserve(self, grant: Grant, more: int) -> None:
+        grant.reserved += more
+        self.reserved += more
 
     def _count_steps(self, grant: Grant) -> None:
         self.steps = max(self.steps, self.running[grant] + grant.generated // grant.demand.slots)

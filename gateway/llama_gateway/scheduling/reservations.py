@@ -33,7 +33,7 @@ def first_reservation(grant: Grant, capacity: Capacity, longest_answer: int) -> 
         watched = grant.reports_progress
         answer = max(_UNKNOWN_ANSWER, longest_answer) if watched else capacity.context
     answer = max(answer, grant.least_answer)
-    return min(demand.prompt + answer * demand.slots, _most(grant, capacity))
+    return min(grant.most_prompt + answer * demand.slots, _most(grant, capacity))
 
 
 def growth(grant: Grant, capacity: Capacity, now: float) -> int:
@@ -42,7 +42,7 @@ def growth(grant: Grant, capacity: Capacity, now: float) -> int:
         return 0
     seconds = max(now - (grant.first_token or now), _UNSEEN_SECONDS / 4)
     unseen = int(grant.generated / seconds * _UNSEEN_SECONDS) + _UNSEEN_TOKENS * grant.demand.slots
-    needed = min(grant.demand.prompt + grant.generated + unseen, _most(grant, capacity))
+    needed = min(grant.most_prompt + grant.generated + unseen, _most(grant, capacity))
     return needed - grant.reserved
 
 

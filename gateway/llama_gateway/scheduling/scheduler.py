@@ -127,7 +127,7 @@ class Scheduler:
     def count(self, grant: Grant, prompt: int) -> None:
         """The engine counts each of several prompts apart, so only a single one is known."""
         if grant.demand.slots == 1:
-            grant.counted = prompt
+            self.running[grant].count(grant, prompt, self._lengths.longest())
 
     def progress(self, grant: Grant, tokens: int) -> bool:
         """Count tokens that have just arrived. False means that it must leave a shared cache."""

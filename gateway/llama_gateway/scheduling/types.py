@@ -28,6 +28,7 @@ class Demand:
     slots: int = 1
     choices: int = 1  # For each prompt.
     prompt: int = 0  # Tokens in all its prompts, estimated or counted.
+    margin: int = 0  # How far an estimate of `prompt` may fall short. A shared cache reserves it.
     limit: int | None = 0  # The most tokens that each slot may generate. None is unlimited.
     exhaustive: bool = False  # It will generate all of `limit`.
     media: int = 0  # Images and clips.

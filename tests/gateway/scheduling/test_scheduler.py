@@ -80,6 +80,21 @@ def test_a_shared_cache_is_reserved_by_prompt_and_answer(desk):
     assert desk.running == set(grants[:2])
 
 
+@pytest.mark.parametrize(("counted", "reserved"), [(90, 190), (0, 600), (700, 800), (990, 1000)])
+def test_the_engines_count_corrects_a_reservation(desk, counted, reserved):
+    desk.open(4, shared=1000)
+    first, second = (desk.add(letter * 400, 100, demand={"margin": 400}) for letter in "ab")
+    assert desk.running == {first}
+    for _ in range(2):  # A request whose slot is saved has its first token twice.
+        desk.scheduler.count(first, counted)
+    assert first.reserved == reserved
+    desk.wake()
+    assert (second in desk.running) == (counted == 90)
+    for grant in (first, second):
+        desk.finish(grant)
+    assert desk.scheduler.replicas[0].reserved == 0
+
+
 def test_an_unlimited_answer_reserves_an_estimate_that_grows(desk):
     desk.open(4, shared=1000)
     first, second = desk.add(max_tokens=None), desk.add(max_tokens=None)
