@@ -73,7 +73,8 @@ async def test_a_burst_leaves_no_tokens_behind_and_loses_no_prompt(gateway, monk
     await prefilled(client, "Hi")
     await prefilled(client, "Hello", *(chats := [" river" * 250, " house" * 250]), cache_salt=salt)
     await prefilled(client, "Hi", max_tokens=300)
-    await until(lambda: not model.queue.scheduler.running)
+    state = model.queue.scheduler.replicas[model.replica]
+    await until(lambda: not state.running and state.stale_slot() is None)
 
     ask = model.replica.upstream.ask_json
     saved = [await ask(f"/slots/{n}?action=save", {"filename": "count"}) for n in range(4)]

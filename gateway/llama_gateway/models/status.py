@@ -121,10 +121,10 @@ class Monitor:
         self, model: Model, memory: Mapping[Replica, int], mute: Collection[Replica] = ()
     ) -> list[ReplicaStatus]:
         """One for each process, and one for each place that is empty after a failure."""
-        states, statuses = model.queue.scheduler.replicas, []
+        scheduler, statuses = model.queue.scheduler, []
         for each, phase in model.replicas.items():
             state = _PHASES.get(phase, "ready" if each.state is State.READY else "restarting")
-            running = list(states[each].running) if each in states else []
+            running = [grant for grant in scheduler.running if grant.replica is each]
             silent, still = each.watchdog.silence if each.state is State.READY else (0, 0)
             is_stuck = each.engine is not None and still > _STILL_SECONDS
             devices = sorted(each.plan.need.keys() - {HOST})

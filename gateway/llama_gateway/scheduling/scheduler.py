@@ -37,6 +37,7 @@ class Scheduler:
         self.replicas: dict[Handle, ReplicaState] = {}
         self.waiting = WaitQueue()
         self.running: dict[Grant, ReplicaState] = {}  # In order of starting.
+        self._sweeps: dict[Grant, ReplicaState] = {}  # They hold slots, but are no requests.
         self.wake_at: float | None = None
         self.closed: GatewayError | None = None
         self._size, self._clock, self._decided = size, clock, decided
@@ -93,10 +94,11 @@ class Scheduler:
         current = self._round()
         self._start(grant := Grant(demand, current.now, reports_progress=False), replica, current)
         self.stopped(grant)
+        self._sweeps[grant] = self.running.pop(grant)
         return grant
 
     def release_stale(self, grant: Grant, *, is_erased: bool) -> None:
-        replica = self.running.pop(grant)
+        replica = self._sweeps.pop(grant)
         replica.end(grant, self._clock(), lingers=False)
         if is_erased and grant.id_slot is not None:
             replica.slots.erased(grant.id_slot)

@@ -158,7 +158,9 @@ def test_a_prompt_stays_while_it_has_cost_less_than_its_prefill(shared, steps):
 
 def test_stale_slots_of_a_shared_cache_are_held_until_they_are_empty():
     desk = after_a_burst(4096, 10_000)
+    requests = set(desk.running)
     one, other = desk.scheduler.take_stale(0), desk.scheduler.take_stale(0)
+    assert desk.running == requests
     assert [(each.id_slot, each.evicted.text[0]) for each in (one, other)] == [(1, "y"), (2, "z")]
     assert desk.scheduler.take_stale(0) is None
     assert [desk.add("y" * 100).id_slot, desk.add().id_slot] == [0, 3]
