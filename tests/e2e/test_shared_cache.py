@@ -154,3 +154,5 @@ async def test_a_short_prompt_is_reserved_for_without_being_tokenized(gateway, m
         at_first, corrected = reserved[-2:]
         assert at_first >= corrected == answer["usage"]["prompt_tokens"] + 2
         assert asked.call_count == counts
+    await prefilled(client, "Hi", logprobs=1)  # It is answered whole, so no count comes in time.
+    assert asked.call_count == 2

@@ -76,12 +76,13 @@ class Admission:
             await spare_connections.acquire()
             self._spare_connections = spare_connections
             return
-        caller = self._request.key or call.user
+        caller, reports_progress = self._request.key or call.user, call.streams or assembles
         self._request.waited(0)  # A request that is refused at once still went to the queue.
         if call.dialect.generates and model.replica.engine and self._prompt is None:
             if not (call.bulk or is_replay):  # Counting its tokens would be wasted.
                 model.queue.scheduler.check_room(caller)
-            self._demand, self._prompt = await self._measure(), model.prompts.notice(call)
+            self._demand = await self._measure(reports_progress=reports_progress)
+            self._prompt = model.prompts.notice(call)
         for replica in filter(_keeps_prompts, model.queue.open_replicas):
             model.prompts.privacy(replica).notice(call.demand.scope)
             model.queue.adjust(replica, model.prompts.capacity(replica))
@@ -93,7 +94,7 @@ class Admission:
             self._arrived,
             deadline,
             streaming=call.streams,
-            reports_progress=call.streams or assembles,
+            reports_progress=reports_progress,
             bulk=call.bulk,
             accepted=call.bulk or is_replay,
             isolation=isolation,
@@ -232,15 +233,16 @@ class Admission:
             if first_token < now:
                 request.spent("decode", first_token, now)
 
-    async def _measure(self) -> Demand:
+    async def _measure(self, *, reports_progress: bool) -> Demand:
         """Fit the demand to the engine. In a shared cache, an estimated prompt could overflow."""
         replicas = self._model.queue.open_replicas or [self._model.replica]
         replica = max(replicas, key=lambda each: each.features.context)
         capacity = replica.capacity
         demand, counted = self._call.demand, False
         if capacity.shared_tokens and replica.engine:
+            gets_count = reports_progress and demand.slots == 1
             most = replica.engine.most_tokens(self._call)
-            if most and most <= capacity.shared_tokens * _UNCOUNTED_SHARE and demand.slots == 1:
+            if gets_count and most and most <= capacity.shared_tokens * _UNCOUNTED_SHARE:
                 demand = replace(demand, margin=most - demand.prompt)
             else:
                 with suppress(TimeoutError):
