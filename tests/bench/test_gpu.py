@@ -73,7 +73,9 @@ def test_a_process_whose_callers_are_queued_counts_no_tokens_after_the_others_le
                         result.text += tokens[turn]
                         await sleep(0.05)
                 finally:
-                    Timer(0.5, slot.release).start()  # The other's sample has ended by then.
+                    # Only a process that waits for its first token without end is still there.
+                    (timer := Timer(20, slot.release)).daemon = True
+                    timer.start()
             await Event().wait()
 
         yield SimpleNamespace(send=send)

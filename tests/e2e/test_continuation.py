@@ -9,7 +9,7 @@ import pytest
 from llama_gateway.tools.sagemaker.stream import text_of
 from tests.e2e.test_reassembly import ASKED, CALL, REQUIRED, TEMPLATE, TOOLS
 from tests.support.cutting_engine import gateway_with_cuts, inside
-from tests.support.gateway import running_gateway
+from tests.support.gateway import running_gateway, wait_for
 from tests.support.real_models import chat_model
 from tests.support.streams import finish
 
@@ -101,7 +101,7 @@ def test_an_unstreamed_answer_goes_on_from_where_it_was(gateway):
     assert (answer["usage"]["prompt_tokens"], answer["usage"]["completion_tokens"]) == (8, 12)
     assert generated() - before == 12
     # The new engine made only the 4 tokens that were missing.
-    assert gateway.metric("llamacpp:tokens_predicted_total") == 4
+    wait_for(lambda: gateway.metric("llamacpp:tokens_predicted_total") == 4, "the engine's count")
 
 
 @pytest.mark.parametrize("chat", [FRANCE, begun(content="The")])
