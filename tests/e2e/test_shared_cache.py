@@ -18,9 +18,9 @@ SHARED = 256  # The tokens of each shared prefix.
 
 @pytest.fixture
 async def gateway(request):
-    context = str(getattr(request, "param", 1024))
+    size = getattr(request, "param", ("-c", "1024"))
     no_window = ("--override-kv", "gemma3.attention.sliding_window=int:0")
-    flags = (*no_window, "-c", context, "-np", "4", "--kv-unified", "-t", "1")
+    flags = (*no_window, *size, "-np", "4", "--kv-unified", "-t", "1")
     spec = ModelSpec("main", is_default=True, arguments=(str(sliding_window_model()), *flags))
     settings = Settings(engine=os.environ.get("LLAMA_GATEWAY_ENGINE"))
     async with empty_gateway(settings) as (registry, client):
@@ -135,7 +135,14 @@ async def test_a_full_queue_refuses_a_prompt_before_it_is_tokenized(gateway, mon
     assert (len(await waiting), len(counted)) == (1, 1)
 
 
-@pytest.mark.parametrize("gateway", [16384], indirect=True)
+# It adds 400 tokens for a system message or for an argument, and 1,200 for one word.
+WORDY = (
+    "{% for m in messages %}{{ m.content }}{% if m.role == 'system' or more %}{{ '7' * 400 }}"
+    "{% elif m.content == 'Surprise' %}{{ '7' * 1200 }}{% endif %}{% endfor %}"
+)
+
+
+@pytest.mark.parametrize("gateway", [("-c", "16384", "--chat-template", WORDY)], indirect=True)
 async def test_a_short_prompt_is_reserved_for_without_being_tokenized(gateway, monkeypatch):
     registry, client = gateway
     engine, scheduler = registry.default.replica.engine, registry.default.queue.scheduler
@@ -148,11 +155,22 @@ async def test_a_short_prompt_is_reserved_for_without_being_tokenized(gateway, m
         reserved.append(grant.reserved)
 
     monkeypatch.setattr(scheduler, "count", noting)
-    for text, counts in (("Hi", 0), ("\N{CUNEIFORM SIGN A}" * 40, 0), (" river" * 250, 1)):
-        body = {"messages": [{"role": "user", "content": text}], "max_tokens": 2} | ONLY_CATS
-        answer = await (await client.post("/v1/chat/completions", json=body)).json()
+
+    async def chat(text, *before, **more):
+        """Say whether it was tokenized, and whether enough was reserved from the start."""
+        asked.reset_mock()
+        body = {"messages": [*before, {"role": "user", "content": text}], "max_tokens": 2}
+        answer = await client.post("/v1/chat/completions", json=body | ONLY_CATS | more)
         at_first, corrected = reserved[-2:]
-        assert at_first >= corrected == answer["usage"]["prompt_tokens"] + 2
-        assert asked.call_count == counts
+        assert corrected == (await answer.json())["usage"]["prompt_tokens"] + 2
+        return asked.called, at_first >= corrected
+
+    assert await chat("Hi") == await chat("7" * 250) == (False, True)
+    assert await chat("Hi", {"role": "system", "content": "Hi"}) == (False, True)
+    assert await chat(" river" * 250) == (True, True)
+    assert await chat("Hi", chat_template_kwargs={"more": True}) == (True, True)
+    asked.reset_mock()
     await prefilled(client, "Hi", logprobs=1)  # It is answered whole, so no count comes in time.
-    assert asked.call_count == 2
+    assert asked.called
+    assert await chat("Surprise") == (False, False)
+    assert await chat("Surprise") == (True, True)

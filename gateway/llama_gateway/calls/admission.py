@@ -140,7 +140,10 @@ class Admission:
         model, prompt, grant = self._model, self._prompt, self.grant
         if prompt is None or grant is None:
             return False
-        model.queue.scheduler.count(grant, count(timings, "cache_n") + count(timings, "prompt_n"))
+        tokens = count(timings, "cache_n") + count(timings, "prompt_n")
+        if replica.engine and grant.demand.margin and tokens > grant.most_prompt:
+            replica.engine.distrust_estimates()
+        model.queue.scheduler.count(grant, tokens)
         # A request that has named no slot could take this one while it is idle.
         is_safe = not model.queue.scheduler.running[grant].slots.needs_check
         if model.prompts.prefilled(prompt, self._call, grant, timings, replica) and is_safe:

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from llama_gateway.replicas.template import (
+    added_bytes,
     chat_preamble,
     check_template,
     continues_unasked,
@@ -22,6 +23,8 @@ from llama_supervisor.models.segments import has_twins
 from llama_supervisor.sizing.types import EnginePlan
 
 _TEMPLATE_TOKENS = 128  # This allows for what a chat template adds, where we cannot apply it.
+# A template may write text of any length for these members.
+_EXPANDED = ("tools", "documents", "chat_template_kwargs", "reasoning_effort")
 _BUSY_POLL_SECONDS = 2  # Polled any faster, the engine never notices that a caller has left.
 _BEFORE_SLEEP_SECONDS = 0.3  # An engine can fall asleep after one idle second.
 _SOFTMAX_RERANKERS = ("qwen3", "qwen3vl")
@@ -39,6 +42,7 @@ class Engine:
         self.build = ""
         self.listing: dict[str, Any] = {}  # This is its answer to /v1/models.
         self.series = EngineSeries()
+        self._added_bytes: int | None = None
         self._stale = True  # It has worked since `series` was read.
         self._upstream = upstream
         self._is_busy = is_busy
@@ -60,6 +64,8 @@ class Engine:
         if self.plan.generates:
             await check_template(self._upstream, self.plan)
             caps["continues_unasked"] = await continues_unasked(self._upstream)
+            if self.plan.shared_cache:
+                self._added_bytes = await added_bytes(self._upstream)
         (listed, *_) = self.listing.get("data") or [{}]
         model = self.plan.files.model
         modalities = props.get("modalities") or {}
@@ -102,14 +108,15 @@ class Engine:
         return Capacity(slots, context, shared if slots > 1 else None, self.plan.places_requests)
 
     def most_tokens(self, call: Call) -> int | None:
-        """A generous estimate of the prompt that takes no request: one token for each byte.
-
-        There is none for media, nor for tools or documents, which a template may explain at length.
-        """
-        document = call.document or {}
-        if call.demand.media or document.get("tools") or document.get("documents"):
+        """A generous estimate of the prompt that takes no request: one token for each byte."""
+        is_plain = not (call.demand.media or any(map((call.document or {}).get, _EXPANDED)))
+        if self._added_bytes is None or not is_plain:
             return None
-        return len(call.body) + len(self.features.chat_preamble.encode()) + _TEMPLATE_TOKENS
+        return len(call.body) + self._added_bytes + _TEMPLATE_TOKENS
+
+    def distrust_estimates(self) -> None:
+        """A prompt was longer than `most_tokens`, so this template adds text in other ways."""
+        self._added_bytes = None
 
     async def count_prompt(self, call: Call) -> tuple[Demand, bool]:
         """Return the demand with the engine's count of its prompt, and whether that is exact."""

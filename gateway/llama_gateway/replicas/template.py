@@ -61,6 +61,14 @@ async def chat_preamble(upstream: Upstream) -> str:
     return str(rendered.get("prompt")).rpartition(_TEXT)[0] if isinstance(rendered, dict) else ""
 
 
+async def added_bytes(upstream: Upstream) -> int:
+    """The most that the template adds to a short chat. Some add a page after a system message."""
+    chats = ({"messages": messages} for messages in _CONVERSATIONS)
+    return max(
+        [len(await upstream.ask("/apply-template", each, _SECONDS) or b"") for each in chats]
+    )
+
+
 async def continues_unasked(upstream: Upstream) -> bool:
     """The engine continues an assistant's last message, unless --no-prefill-assistant is set."""
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _TEXT}]
