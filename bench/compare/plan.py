@@ -33,7 +33,7 @@ CEILING_WORKLOAD = "1.7b-ceiling"
 
 
 def _headline(name: str, seconds: float) -> Workload:
-    columns = (OLLAMA, NGINX, GATEWAY, TUNED)
+    columns = (OLLAMA, NGINX, RELEASE, GATEWAY, TUNED)
     return Workload(
         SHAPES[name].steps, seconds, _LARGE, columns, shares_server=True, counts_prefill=True
     )

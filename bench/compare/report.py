@@ -34,14 +34,19 @@ def _large_model(cells: Sequence[Cell]) -> list[str]:
         return []
     header = ["Generated tokens/s", *(NAMES[each] for each in _HEADLINE_COLUMNS), "Ceiling"]
     header += ["Against nginx", "Tuned, against nginx", "Against Ollama"]
-    speeds = table(header, (_speeds(each, cells) for each in measured))
+    rows = [_speeds(each, cells) for each in measured]
+    if any(headline(each, cells).of(RELEASE) for each in measured):
+        header.append("Against the release")
+        for row, each in zip(rows, measured, strict=True):
+            row.append(headline(each, cells, baseline=RELEASE).result_text())
+    speeds = table(header, rows)
     header = ["Workload", "Server", "Memory, MB", "Start, s", "Prefilled", "Generated", "Settings"]
     whole = [each for each in measured if each.metric != WARM]  # A cell's costs cover all waves.
     groups = ((each, headline(each, cells).of(c)) for each in whole for c in _HEADLINE_COLUMNS)
     costs = table(header, (_costs(each, group) for each, group in groups if group))
     parts = ["## SmolLM2-1.7B", speeds, costs]
     if batches := [cell for cell in cells if cell.column == CEILING]:
-        rows = ([k, with_spread([c.samples[k][0] for c in batches])] for k in batches[0].samples)
+        rows = [[k, with_spread([c.samples[k][0] for c in batches])] for k in batches[0].samples]
         parts.append(table(["The engine's own batches", "Tokens/s"], rows))
     return parts
 
