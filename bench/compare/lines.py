@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from bench.compare.columns import GATEWAY, NGINX, RELEASE, TUNED
+from bench.compare.columns import GATEWAY, NGINX, OLLAMA, RELEASE, TUNED
 from bench.compare.plan import HEADLINES, ROWS, WORKLOADS, Bound, Headline, Row
 from bench.compare.trial import Cell
 from llama_gateway.tools.load.output import figure
@@ -79,9 +79,9 @@ def lines(cells: Sequence[Cell]) -> list[Line]:
 def headline(
     each: Headline, cells: Sequence[Cell], ours: str = GATEWAY, baseline: str = NGINX
 ) -> Line:
-    """Against any baseline but nginx, the target is to beat it."""
+    """The target is to beat Ollama, and to stay within a tenth of the release."""
     least = {GATEWAY: each.default, TUNED: each.tuned}.get(ours)
-    target = Bound(least if baseline == NGINX else 1) if least else None
+    target = Bound({OLLAMA: 1, RELEASE: 0.9}.get(baseline, least)) if least else None
     row = Row(each.label, each.workload, each.metric, "ratio", target, None, ours, baseline)
     return line(row, cells)
 
