@@ -23,18 +23,19 @@ def main() -> int:
     try:
         return _run()
     except BrokenPipeError:
-        if not _has_reader_left():
+        if not _has_reader_left(1):
             raise
         return 128 + signal.SIGPIPE
     finally:
-        if _has_reader_left():  # Python would complain at exit of what it could not write.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        # Python would fail at exit over what it could not write.
+        for descriptor in filter(_has_reader_left, (1, 2)):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
 
 
-def _has_reader_left() -> bool:
-    """Whether standard output is a pipe to a program that has ended, such as `head`."""
+def _has_reader_left(descriptor: int) -> bool:
+    """Whether this is a pipe to a program that has ended, such as `head`."""
     output = select.poll()
-    output.register(1, 0)
+    output.register(descriptor, 0)
     return any(event & (select.POLLERR | select.POLLHUP) for _, event in output.poll(0))
 
 
