@@ -22,7 +22,7 @@ class DyingUpstream:
 async def test_an_engine_that_dies_while_it_is_asked_loses_no_feature():
     files = SimpleNamespace(model=None, projector=None)
     kinds = {"generates": True, "embeds": False, "reranks": False}
-    plan = SimpleNamespace(files=files, choices=(), adapters=(), **kinds)
+    plan = SimpleNamespace(files=files, choices=(), adapters=(), shared_cache=True, **kinds)
     engine = Engine(plan, DyingUpstream(), lambda: False)
     engine.features = known = replace(engine.features, continues=True)
     assert not await engine.learn()
