@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from bench.compare.columns import GATEWAY, NGINX, OLLAMA, RELEASE, TUNED
-from bench.compare.plan import HEADLINES, ROWS, WORKLOADS, Bound, Headline, Row
+from bench.compare.plan import HEADLINES, KEPT, ROWS, WORKLOADS, Bound, Headline, Row
 from bench.compare.trial import Cell
 from llama_gateway.tools.load.output import figure
 from llama_gateway.tools.load.stats import spread
@@ -81,7 +81,7 @@ def headline(
 ) -> Line:
     """The target is to beat Ollama, and to stay within a tenth of the release."""
     least = {GATEWAY: each.default, TUNED: each.tuned}.get(ours)
-    target = Bound({OLLAMA: 1, RELEASE: 0.9}.get(baseline, least)) if least else None
+    target = {OLLAMA: Bound(1), RELEASE: KEPT}.get(baseline, Bound(least)) if least else None
     row = Row(each.label, each.workload, each.metric, "ratio", target, None, ours, baseline)
     return line(row, cells)
 

@@ -131,13 +131,13 @@ HEADLINES = [
     Headline("Shared system prompt", "1.7b-shared-prompt", 2.1, 2.6),
 ]
 
-_KEPT = Bound(at_least=0.9)  # within a tenth of the release
+KEPT = Bound(at_least=0.9)  # within a tenth of the release
 _NO_DEARER = Bound(at_most=1.1)
 _EVEN = Bound(at_least=0.95)
 
 
 def _speed(label: str, workload: str, metric: str, target: float, ours: str = GATEWAY) -> Row:
-    guard = _KEPT if ours == GATEWAY else None  # The release column sets no deadline.
+    guard = KEPT if ours == GATEWAY else None  # The release column sets no deadline.
     return Row(label, workload, metric, "ratio", Bound(target), guard, ours)
 
 
@@ -155,7 +155,7 @@ ROWS = [
     _speed("Overload, deadline set", "overload", "answers in time", 6, DEADLINE),
     _speed("Overload, nothing set", "overload", "answers in time", 6),
     Row("Long prompts, deadline set", "overload-long", "answers in time", "value", ours=DEADLINE),
-    Row("Long prompts, nothing set", "overload-long", "answers in time", "value", guard=_KEPT),
+    Row("Long prompts, nothing set", "overload-long", "answers in time", "value", guard=KEPT),
     _speed("One CPU", "one-cpu", "answers/s", 1.35),
     Row("Added latency", "hop", "median ms", "difference"),
     Row("Added latency, against no front", "hop", "median ms", "difference", baseline=BARE),
