@@ -42,7 +42,7 @@ class Engine:
         self.build = ""
         self.listing: dict[str, Any] = {}  # This is its answer to /v1/models.
         self.series = EngineSeries()
-        self._added_bytes: int | None = None
+        self._added_bytes: int | None = None  # Without this, no prompt is estimated.
         self._stale = True  # It has worked since `series` was read.
         self._upstream = upstream
         self._is_busy = is_busy

@@ -59,6 +59,7 @@ class Grant:
 
     @property
     def most_prompt(self) -> int:
+        """The tokens to reserve for its prompt in a shared cache."""
         return self.counted or self.demand.prompt + self.demand.margin
 
     @property
